@@ -7,11 +7,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
 
+from collsim import capacity
 from collsim.api.leaves import Leaf
 from collsim.errors import Location, ResourceError
 from collsim.ir import Grid, Region
 from collsim.kernels.buffer import RowMap
-from collsim.runtime import World, capacity
+from collsim.runtime import World
 from collsim.runtime.footprint import dense_bytes, footprint, stored_bytes
 
 _SURE_TO_FIT = 256 << 20

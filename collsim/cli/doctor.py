@@ -47,8 +47,8 @@ def _cpu() -> str:
 
 
 def _memory() -> str:
+    from collsim.capacity import pools
     from collsim.report.words import byte_words
-    from collsim.runtime.capacity import pools
 
     tightest = min(pools(), key=lambda pool: pool.free, default=None)
     return f"{tightest.name} has {byte_words(tightest.free)} free" if tightest else "unknown"

@@ -10,8 +10,9 @@ from api.programs import SUM, identity
 from operations.programs import LINE_OF, nested_loops
 
 import collsim
+from collsim import capacity
 from collsim.api import budget
-from collsim.runtime import capacity, machine, overtime
+from collsim.runtime import machine, overtime
 
 MIB = 1 << 20
 ROW = "f32[262144]"  # 1 MiB
@@ -130,3 +131,4 @@ def test_the_limit_of_a_cgroup_above_this_one_holds(line, folder, limit, used, t
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
     assert [pool.free for pool in capacity.pools(tmp_path)][:2] == [800 * 1024, 4000]
+    assert capacity.memory_limit(tmp_path) == 5000

@@ -1,4 +1,4 @@
-"""How much more memory this process may take, and whom it shares that with."""
+"""How much memory this process may take, and whom it shares that with."""
 
 from __future__ import annotations
 
@@ -38,6 +38,14 @@ def pools(root: Path = Path("/")) -> list[Pool]:
         free = limit - (_numbers(root / "proc/self/status").get("VmSize", 0) << 10)
         found.append(Pool(f"{host} process {os.getpid()}", "`ulimit -v`", max(free, 0)))
     return found
+
+
+def memory_limit(root: Path = Path("/")) -> int:
+    """The most bytes that this process could ever have."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits.append(resource.getrlimit(resource.RLIMIT_AS)[0])
+    limits += [limit for _, limit, _ in _cgroups(root)]
+    return min(limit for limit in limits if limit > 0)
 
 
 def _cgroups(root: Path) -> Iterator[tuple[Path, int, int]]:
