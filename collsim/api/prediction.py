@@ -9,31 +9,22 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-import collsim
 from collsim.api import folder
-from collsim.api.options import RunOptions
-from collsim.api.provenance import record_files, stated
-from collsim.errors import Remark, SourceFile
+from collsim.api.provenance import Origin, record_files, stated
+from collsim.errors import Remark
 from collsim.network.loading import system_yaml
 from collsim.predictor.chakra import Chakra
 from collsim.predictor.chrome import ChromeTrace
 
 if TYPE_CHECKING:
     from collsim.api.arrays import PathLike
-    from collsim.api.scope import Scope
     from collsim.predictor.forecast import Forecast
-
-FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Details:
+class Details(Origin):
     """How a prediction came about."""
 
-    program: str
-    source: SourceFile
-    scope: Scope
-    options: RunOptions
     forecast: Forecast
 
 
@@ -56,13 +47,7 @@ class Prediction:
         """The content of `result.json`."""
         details, forecast = self.details, self.details.forecast
         return {
-            "format": FORMAT,
-            folder.VERSION_KEY: collsim.__version__,
-            "program": details.program,
-            "file": details.source.name,
-            **details.scope.summary(),
-            "replicas": forecast.plan.grid.replicas,
-            "partitions": forecast.plan.grid.partitions,
+            **details.heading(forecast.plan.grid),
             "flops_per_device": self.flops_per_device,
             "collective_bytes_per_device": self.collective_bytes_per_device,
             "collectives": forecast.accounts.instructions(),

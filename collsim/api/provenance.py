@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import collsim
 from collsim.api import folder
@@ -18,7 +18,12 @@ from collsim.api.fills import Constant, Fill, Generated
 from collsim.api.layouts import REPLICATED, stated_mesh, wishes
 from collsim.errors import SourceFile
 
-FORMAT = 1
+if TYPE_CHECKING:
+    from collsim.api.options import RunOptions
+    from collsim.api.scope import Scope
+    from collsim.ir import Grid
+
+FORMAT = 1  # of all the files in a result folder
 PROGRAM_FILE = "resolved-program.txt"  # for a program that came from no file
 _LIBRARIES = ("numpy", "ml_dtypes", "scipy", "llvmlite", "mpi4py", "jax")
 FILE_KEYS = ("program", "inputs", "expect")
@@ -34,6 +39,28 @@ class NamedFunction:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a run or a prediction was made from."""
+
+    program: str
+    source: SourceFile
+    scope: Scope
+    options: RunOptions
+
+    def heading(self, grid: Grid) -> dict[str, Any]:
+        """The keys that `result.json` starts with."""
+        return {
+            "format": FORMAT,
+            folder.VERSION_KEY: collsim.__version__,
+            "program": self.program,
+            "file": self.source.name,
+            **self.scope.summary(),
+            "replicas": grid.replicas,
+            "partitions": grid.partitions,
+        }
 
 
 def stated(options: Any) -> dict[str, Any]:

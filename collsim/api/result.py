@@ -11,20 +11,17 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-import collsim
 from collsim.api import folder
 from collsim.api.arrays import PathLike, storable
 from collsim.api.comparison import Comparison
 from collsim.api.feeding import stored_feeds
 from collsim.api.inspection import Findings
 from collsim.api.leaves import Leaf
-from collsim.api.options import RunOptions
 from collsim.api.outputs import write_outputs
-from collsim.api.provenance import record_files, stated
-from collsim.api.scope import Scope
+from collsim.api.provenance import Origin, record_files, stated
 from collsim.api.sparse_leaves import stored_arrays
 from collsim.api.verifying import Verification
-from collsim.errors import Remark, SourceFile
+from collsim.errors import Remark
 from collsim.ir import Array, Grid
 from collsim.kernels.buffer import Buffer
 from collsim.predictor.chrome import ChromeTrace
@@ -33,21 +30,15 @@ from collsim.runtime import CollectiveRow, World
 if TYPE_CHECKING:
     from collsim.api.prediction import Prediction
 
-FORMAT = 1
-
 
 @dataclass(frozen=True)
-class Details:
+class Details(Origin):
     """How a result came about."""
 
-    program: str
-    source: SourceFile
     inputs: object  # a path, fills, or the mere fact that arrays were given
     grid: Grid
     ranks: int
     is_lead: bool  # whether this is rank 0
-    scope: Scope
-    options: RunOptions
     is_seeded: bool
     parameters: Sequence[Leaf]
     leaves: Sequence[Leaf]
@@ -96,13 +87,7 @@ class Result:
         """The content of `result.json`."""
         details, comparison = self.details, self.details.comparison
         return {
-            "format": FORMAT,
-            folder.VERSION_KEY: collsim.__version__,
-            "program": details.program,
-            "file": details.source.name,
-            **details.scope.summary(),
-            "replicas": details.grid.replicas,
-            "partitions": details.grid.partitions,
+            **details.heading(details.grid),
             "ranks": details.ranks,
             "engine": details.options.engine,
             "accumulate": details.options.accumulate,
