@@ -13,7 +13,15 @@ import numpy as np
 
 from collsim.api.jax_objects import JaxProgram, named_array
 from collsim.api.leaves import Leaf
-from collsim.api.npz import Header, boxes, check_archive, checked_header, read_boxes, view
+from collsim.api.npz import (
+    Header,
+    boxes,
+    check_archive,
+    checked_header,
+    read_boxes,
+    read_rows,
+    view,
+)
 from collsim.api.sparse_array import in_parts
 from collsim.errors import InputError, Invalid, Location, SourceFile
 from collsim.ir import Array, DType, dtypes
@@ -123,6 +131,15 @@ class NamedArrays:
             return
         with self._reading(key), self._member(key) as member:
             yield from read_boxes(member)
+
+    def rows(self, key: str, step: int) -> Iterator[Array]:
+        """A vector or a matrix, `step` rows at a time."""
+        if self._file is None:
+            array = self.read(key)
+            yield from (array[start : start + step] for start in range(0, len(array), step))
+            return
+        with self._reading(key):
+            yield from read_rows(lambda: self._member(key), step)
 
     def _member(self, key: str) -> IO[bytes]:
         return self._archive.open(key if key in self._archive.NameToInfo else f"{key}.npy")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,8 @@ from collsim.api.jax_objects import JaxProgram
 from collsim.api.leaves import Leaf
 from collsim.api.npz import Header, boxes
 from collsim.api.options import DEFAULT_TOLERANCE
-from collsim.api.sparse_leaves import ExpectedEntries, read_entries
+from collsim.api.sparse_leaves import ExpectedEntries
+from collsim.api.sparse_reading import read_entries
 from collsim.api.streams import Cutting, Piece
 from collsim.errors import Invalid, MismatchError
 from collsim.ir import Array
@@ -49,7 +50,7 @@ class Comparison:
 
 class Expectation:
     """Rank 0's expected arrays. Their shapes are checked before the run, and read after it.
-    Every rank makes each call."""
+    Sparse ones are dealt to the ranks before it. Every rank makes each call."""
 
     def __init__(
         self,
@@ -65,27 +66,31 @@ class Expectation:
         self._sparse: dict[int, ExpectedEntries] = {}
         self._dense: dict[int, tuple[Leaf, str, Header]] = {}
         with self._arrays() as arrays:
-            if arrays:
-                self._find(arrays)
-        indices = json.dumps(sorted([*self._sparse, *self._dense]))
-        self.indices: list[int] = json.loads(world.broadcast(indices.encode()))
+            indices = json.dumps(self._find(arrays) if arrays else None)
+            self._indices: list[int] = json.loads(world.broadcast(indices.encode())) or []
+            for leaf in (leaves[index] for index in self._indices if leaves[index].is_sparse):
+                try:
+                    entries = read_entries(arrays, leaf, world, is_exact=False)
+                except Invalid as invalid:
+                    raise leaf.refusal(invalid) from None
+                self._sparse[leaf.index] = ExpectedEntries(leaf, *entries)
 
     def compare(
         self,
         outputs: Sequence[tuple[Leaf, Buffer]],
-        gathered: Mapping[int, Any],
         rtol: float | None,
         atol: float | None,
     ) -> Comparison | None:
-        """On rank 0, if anything is expected. It has `gathered` the sparse outputs, by index."""
+        """On rank 0, if anything is expected."""
         rtol, atol = (DEFAULT_TOLERANCE if each is None else each for each in (rtol, atol))
         found = []
         with self._arrays() as arrays:
-            for index in self.indices:
-                if not outputs[index][0].is_sparse:
-                    found.append(self._difference(arrays, *outputs[index], rtol, atol))
-                elif arrays:
-                    found.append(self._sparse[index].difference(gathered[index], rtol, atol))
+            for leaf, buffer in (outputs[index] for index in self._indices):
+                if leaf.is_sparse:
+                    expected = self._sparse[leaf.index]
+                    found.append(expected.difference(buffer, self._world, rtol, atol))
+                else:
+                    found.append(self._difference(arrays, leaf, buffer, rtol, atol))
         return Comparison(rtol, atol, len(found), tuple(filter(None, found))) if arrays else None
 
     def _arrays(self) -> AbstractContextManager[NamedArrays | None]:
@@ -93,22 +98,21 @@ class Expectation:
             return nullcontext()
         return closing(NamedArrays(self._source, "out", self._leaves, self._jax))
 
-    def _find(self, arrays: NamedArrays) -> None:
-        for leaf in filter(arrays.has, self._leaves):
+    def _find(self, arrays: NamedArrays) -> list[int]:
+        """The indices of the results that have an array."""
+        given = list(filter(arrays.has, self._leaves))
+        for leaf in (leaf for leaf in given if not leaf.is_sparse):
             try:
-                if leaf.is_sparse:
-                    entries = read_entries(arrays, leaf, is_exact=False)
-                    self._sparse[leaf.index] = ExpectedEntries(leaf, entries)
-                else:
-                    sized = arrays.sized(leaf)
-                    self._dense[leaf.index] = sized, *arrays.find(sized)
+                sized = arrays.sized(leaf)
+                self._dense[leaf.index] = sized, *arrays.find(sized)
             except Invalid as invalid:
                 raise leaf.refusal(invalid) from None
-        if not (self._sparse or self._dense):
+        if not given:
             raise arrays.error(
                 "there is nothing to compare with",
                 "result j is named out{j}, or global_out{j} if whole",
             )
+        return [leaf.index for leaf in given]
 
     def _difference(
         self, arrays: NamedArrays | None, leaf: Leaf, buffer: Buffer, rtol: float, atol: float
@@ -123,14 +127,14 @@ class Expectation:
         local, is_global, shape, is_fortran, spelled = shared
         if tuple(local) != leaf.shape:
             return f"{leaf.key} has shape {leaf.shape} on each device, expected {tuple(local)}"
-        cutting = Cutting(leaf, self._world, is_global=is_global)
+        cutting = Cutting.of(leaf, self._world, is_global=is_global)
         pieces = cutting.deal(tuple(shape), is_fortran, np.dtype(spelled), contents)
         return _first_difference(leaf, buffer, cutting, pieces, rtol, atol)
 
 
 def difference(leaf: Leaf, got: Array, want: Array, rtol: float, atol: float) -> str | None:
     """Between two per-device arrays of this process."""
-    cutting = Cutting(leaf, World(), is_global=False)
+    cutting = Cutting.of(leaf, World(), is_global=False)
     pieces = cutting.deal(want.shape, False, want.dtype, (want[box] for box in boxes(want.shape)))
     return _first_difference(leaf, Buffer.per_device(got), cutting, pieces, rtol, atol)
 

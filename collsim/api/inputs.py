@@ -14,16 +14,16 @@ from collsim.api.fills import Generated, filled, filled_rows, rows_by_first_use
 from collsim.api.jax_objects import JaxProgram
 from collsim.api.leaves import Leaf
 from collsim.api.npz import ELEMENTS_PER_BOX, boxes
-from collsim.api.sparse_leaves import drawn, read_entries
+from collsim.api.sparse_leaves import drawn
+from collsim.api.sparse_reading import read_entries
 from collsim.api.streams import Cutting
 from collsim.errors import Invalid, located
 from collsim.ir import Array, Grid
-from collsim.kernels.buffer import Buffer, RowMap, row_map, uniform
-from collsim.kernels.sparse.entries import Entries
+from collsim.kernels.buffer import Buffer, RowMap, distinct, row_map, uniform
+from collsim.kernels.sparse.storage import sparse_buffer
 from collsim.runtime import World
 from collsim.runtime.footprint import dense_bytes
 from collsim.runtime.sharing import with_shared_rows
-from collsim.runtime.sparse import scatter_entries
 
 
 def fewest_rows(
@@ -79,15 +79,16 @@ def _generated(inputs: ArraySource | Generated | None, world: World) -> Generate
 
 def _spread(arrays: NamedArrays | None, leaf: Leaf, world: World) -> Buffer:
     try:
+        if leaf.is_sparse:
+            _, tensors = read_entries(arrays, leaf, world, is_exact=True)
+            with located(leaf.port.location):
+                return sparse_buffer(tensors, leaf.tensor.encoding, distinct(len(tensors)))
         is_large = dense_bytes(leaf.type) and leaf.grid.size * leaf.tensor.size > ELEMENTS_PER_BOX
         if is_large and (buffer := _streamed(arrays, leaf, world)):
             return buffer
         values = _read(arrays, leaf) if arrays else None
     except Invalid as invalid:
         raise leaf.refusal(invalid) from None
-    if isinstance(values, list) or (values is None and leaf.is_sparse):
-        with located(leaf.port.location):
-            return scatter_entries(world, values or [], leaf.tensor, leaf.grid)
     return world.scatter(values, leaf.tensor, leaf.grid)
 
 
@@ -105,21 +106,19 @@ def _streamed(arrays: NamedArrays | None, leaf: Leaf, world: World) -> Buffer | 
     if not (shared := json.loads(world.broadcast(json.dumps(plan).encode()))):
         return None
     is_global, shape, is_fortran = shared
-    cutting = Cutting(leaf, world, is_global=is_global)
+    cutting = Cutting.of(leaf, world, is_global=is_global)
     tiles, rows = rows_by_first_use(cutting.parts(world.rank))
     count = len(tiles) if is_global else rows.devices
     require(count * dense_bytes(leaf.type), f"reading {leaf}", leaf.port.location, world)
     data = np.zeros((count, *leaf.shape), dtype.numpy)
-    row_of = {tile: row for row, tile in enumerate(tiles)}
+    row_of = {tile: row for row, tile in enumerate(tiles.tolist())}
     for piece, values in cutting.deal(tuple(shape), is_fortran, dtype.numpy, contents):
         (data[row_of[piece.part], ...] if is_global else data)[piece.in_part] = values
     buffer = with_shared_rows(data)
     return Buffer(buffer.data, row_map(buffer.map.rows[rows.rows])) if is_global else buffer
 
 
-def _read(arrays: NamedArrays, leaf: Leaf) -> Array | list[Entries]:
-    if leaf.is_sparse:
-        return read_entries(arrays, leaf, is_exact=True)
+def _read(arrays: NamedArrays, leaf: Leaf) -> Array:
     if leaf.is_token:
         return np.empty((leaf.grid.size, *leaf.shape), np.bool_)
     key, array = arrays.read_leaf(leaf)

@@ -17,7 +17,7 @@ from collsim.runtime.instrument import Instrument
 class Findings:
     """None where the option was off."""
 
-    watched: dict[str, Array] = field(default_factory=dict)
+    watched: dict[str, Array] = field(default_factory=dict)  # from `Inspection`, a rank's own rows
     numerics: list[dict[str, Any]] | None = None
     profile: list[dict[str, Any]] | None = None
     spans: Sequence[Iterable[Measured]] = ()  # of the profile, by rank

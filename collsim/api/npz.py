@@ -6,7 +6,8 @@ import io
 import math
 import os
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from itertools import product
 from typing import IO, Any, NamedTuple, TypeAlias
 
@@ -53,6 +54,10 @@ def boxes(shape: tuple[int, ...], is_fortran: bool = False) -> Iterator[Box]:
     yield from product(*reversed(cuts))
 
 
+def rows_per_box(columns: int) -> int:
+    return max(ELEMENTS_PER_BOX // columns, 1)
+
+
 def check_archive(archive: zipfile.ZipFile) -> None:
     """After it, no member is larger than the file can hold. Nothing is unpacked."""
     file_size, unpacked = os.path.getsize(archive.filename or ""), 0
@@ -91,12 +96,32 @@ def read_boxes(member: IO[bytes]) -> Iterator[Array]:
     """The content of each of `boxes`. The archive checks its CRC as the last byte is read."""
     shape, is_fortran, dtype = read_header(member)
     for box in boxes(shape, is_fortran):
-        wanted = math.prod(extents(box)) * dtype.itemsize
-        data = member.read(wanted)
-        if len(data) < wanted:
-            raise ValueError("its data ends early")
-        values = np.frombuffer(data, dtype).reshape(extents(box), order="F" if is_fortran else "C")
-        yield values.astype(dtype.newbyteorder("="), copy=False)
+        values = _read_values(member, math.prod(extents(box)), dtype)
+        yield values.reshape(extents(box), order="F" if is_fortran else "C")
+
+
+def read_rows(open_member: Callable[[], IO[bytes]], step: int) -> Iterator[Array]:
+    """A vector or a matrix, `step` rows at a time. In Fortran order each column has a reader."""
+    with ExitStack() as stack:
+        members = [stack.enter_context(open_member())]
+        (rows, *width), is_fortran, dtype = read_header(members[0])
+        for column in range(1, math.prod(width) if is_fortran else 1):
+            members.append(member := stack.enter_context(open_member()))
+            read_header(member)
+            for box in boxes((column * rows,)):  # a seek would turn off the check of the CRC
+                _read_values(member, extents(box)[0], dtype)
+        for start in range(0, rows, step):
+            count = min(step, rows - start)
+            each = count * math.prod(width) // len(members)
+            columns = [_read_values(member, each, dtype) for member in members]
+            yield np.stack(columns, axis=1).reshape(count, *width)
+
+
+def _read_values(member: IO[bytes], count: int, dtype: np.dtype[Any]) -> Array:
+    data = member.read(count * dtype.itemsize)
+    if len(data) < count * dtype.itemsize:
+        raise ValueError("its data ends early")
+    return np.frombuffer(data, dtype).astype(dtype.newbyteorder("="), copy=False)
 
 
 def write_member(

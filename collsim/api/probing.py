@@ -71,7 +71,7 @@ class Probing(Inspection):
     def findings(self, step_seconds: Sequence[float]) -> Findings:
         world, numerics, profile = self._world, self._numerics, self._profile
         return Findings(
-            {key: array for watch in self._watches for key, array in watch.gathered(world).items()},
+            {key: array for watch in self._watches for key, array in watch.own_rows(world).items()},
             numerics.rows(world) if numerics else None,
             profile.rows(world, self._busy_ranks, step_seconds) if profile else None,
             profile.spans(world) if profile else (),

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from collsim.api import folder
-from collsim.api.arrays import PathLike, storable
+from collsim.api.arrays import PathLike
 from collsim.api.comparison import Comparison
-from collsim.api.feeding import stored_feeds
+from collsim.api.feeding import stored_host_queues, stored_outfeed
 from collsim.api.inspection import Findings
 from collsim.api.leaves import Leaf
-from collsim.api.outputs import write_outputs
+from collsim.api.outputs import dense_streams, write_streams
 from collsim.api.provenance import Origin, record_files, stated
+from collsim.api.sparse_array import SparseArray
 from collsim.api.sparse_leaves import stored_arrays
+from collsim.api.streams import Stream, stacked
 from collsim.api.verifying import Verification
 from collsim.errors import Remark
 from collsim.ir import Array, Grid
@@ -111,26 +111,32 @@ class Result:
         if self.details.is_lead:
             pairs = self._gathered()
             dense = [(leaf, Buffer.per_device(x)) for leaf, x in pairs if not leaf.is_sparse]
-            self._save(path, dense, dict(enumerate(self.outputs)), World())
+            sparse = [(leaf, x) for leaf, x in pairs if leaf.is_sparse]
+            world = World()
+            self._save(path, self._streams(dense, sparse, world), stacked(self.watched, world))
 
-    def _save(
+    def _streams(
         self,
-        path: PathLike,
         dense: Sequence[tuple[Leaf, Buffer]],
-        gathered: Mapping[int, Any],
+        sparse: Iterable[tuple[Leaf, SparseArray | None]],
         world: World,
-    ) -> None:
-        """The dense outputs are still on the ranks, and the sparse ones are `gathered`."""
-        others = stored_feeds(self.outfeed, self.host_queues)
-        for leaf in self.details.leaves:
-            if leaf.is_sparse:
-                others |= stored_arrays(leaf, gathered[leaf.index])
+    ) -> Iterator[Stream]:
+        """The arrays of `outputs.npz`, from each rank's part of them."""
+        yield from stacked(stored_outfeed(self.outfeed, world.devices(self.details.grid)), world)
+        yield from stacked({} if world.rank else stored_host_queues(self.host_queues), world)
+        for leaf, array in sparse:
+            yield from stacked(stored_arrays(leaf, array, world) if array else {}, world)
+        yield from dense_streams(dense, world)
+
+    def _save(self, path: PathLike, outputs: Iterator[Stream], watched: Iterator[Stream]) -> None:
+        """On rank 0, while the other ranks send the streams in this order."""
+        watch = {folder.WATCH_FILE: partial(write_streams, watched)}
         summary = json.dumps(self.summary(), indent=2, allow_nan=False) + "\n"
         settings = {"inputs": self.details.inputs, **stated(self.details.options)}
         files: folder.Files = {
             **record_files(self.details.source, settings),
-            folder.OUTPUTS_FILE: partial(write_outputs, dense=dense, others=others, world=world),
-            **({folder.WATCH_FILE: self._write_watched} if self.watched else {}),
+            folder.OUTPUTS_FILE: partial(write_streams, outputs),
+            **(watch if self.details.options.watch else {}),
             **self._timelines(),
             folder.SUMMARY_FILE: lambda file: file.write(summary.encode()),
         }
@@ -150,7 +156,3 @@ class Result:
 
     def _gathered(self) -> list[tuple[Leaf, Any]]:
         return list(zip(self.details.leaves, self.outputs, strict=False))
-
-    def _write_watched(self, file: BinaryIO) -> None:
-        arrays: dict[str, Any] = {key: storable(array) for key, array in self.watched.items()}
-        np.savez(file, **arrays)

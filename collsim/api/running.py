@@ -6,6 +6,8 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,10 +26,11 @@ from collsim.api.inspection import Inspection
 from collsim.api.leaves import Leaf, leaves
 from collsim.api.observer import Observer
 from collsim.api.options import Accumulator, EngineName, RunOptions
-from collsim.api.outputs import send_outputs
+from collsim.api.outputs import send_streams
 from collsim.api.partitioning import Placed, place, refuse_padding
 from collsim.api.program import Program, read_program
 from collsim.api.result import Details, Result
+from collsim.api.streams import gather_stacked, stacked
 from collsim.api.verifying import Verifier
 from collsim.errors import InputError, SourceFile
 from collsim.kernels.buffer import Buffer
@@ -195,7 +198,7 @@ def execute(
     arguments = input_buffers(inputs, parameters, world, grid, seed=options.seed, jax=program.jax)
     if budget.is_tight:
         budget.check([buffer.map for buffer in arguments], are_allocated=True)
-    feeds = read_feeds(inputs, parameters, world)
+    feeds = read_feeds(inputs, parameters, world, grid, gathers=keeps_outputs)
     if verifier:
         verifier.keep_inputs(parameters, arguments)
 
@@ -235,12 +238,7 @@ def execute(
     results = sized_results(results, execution.outputs, world)
     pairs = list(zip(results, execution.outputs, strict=True))
     is_saved = bool(world.broadcast(b"" if options.out is None else b"saved"))
-    # Dense outputs are compared and saved from where they are.
-    is_read = is_saved or bool(expectation.indices)
-    gathered = _gather(
-        [each for each in pairs if gathers or (is_read and each[0].is_sparse)], world
-    )
-    outputs = list(gathered.values()) if gathers else []
+    outputs = _gather(pairs, world) if gathers else []
     verification = None
     if verifier:
         observer.phase("Verifying")
@@ -248,6 +246,9 @@ def execute(
         for remark in verifier.remarks:
             remarks.append(remark)
             observer.remark(remark)
+    findings = inspection.findings(execution.step_seconds)
+    watched = findings.watched
+    gathers_watched = keeps_outputs and options.watch
     details = Details(
         program=program.name,
         source=module.location.file,
@@ -261,8 +262,10 @@ def execute(
         parameters=parameters,
         leaves=results,
         remarks=remarks,
-        findings=inspection.findings(execution.step_seconds),
-        comparison=expectation.compare(pairs, gathered, options.rtol, options.atol),
+        findings=replace(
+            findings, watched=gather_stacked(watched, world) if gathers_watched else {}
+        ),
+        comparison=expectation.compare(pairs, options.rtol, options.atol),
         verification=verification,
         samples=_samples(pairs[:_SAMPLED_RESULTS], world) if observer.wants_samples else [],
     )
@@ -277,11 +280,18 @@ def execute(
         execution.host_queues,
         predicted,
     )
-    dense = [(leaf, buffer) for leaf, buffer in pairs if not leaf.is_sparse]
-    if is_lead and options.out is not None:
-        result._save(options.out, dense, gathered, world)
-    elif is_saved:
-        send_outputs(dense, world)
+    if is_saved:
+        dense = [(leaf, buffer) for leaf, buffer in pairs if not leaf.is_sparse]
+        sparse = (
+            (leaf, sparse_leaves.own_part(leaf, buffer, world))
+            for leaf, buffer in pairs
+            if leaf.is_sparse
+        )
+        streams = result._streams(dense, sparse, world), stacked(watched, world)
+        if is_lead and options.out is not None:
+            result._save(options.out, *streams)
+        else:
+            send_streams(chain(*streams) if options.watch else streams[0])
     return result
 
 
@@ -307,14 +317,14 @@ def _inspection(options: RunOptions, world: World) -> Inspection:
     return Probing(options, world)
 
 
-def _gather(outputs: Sequence[tuple[Leaf, Buffer]], world: World) -> dict[int, Any]:
-    arrays = {
-        leaf.index: sparse_leaves.gathered(leaf, buffer, world)
+def _gather(outputs: Sequence[tuple[Leaf, Buffer]], world: World) -> list[Any]:
+    arrays = [
+        sparse_leaves.gathered(leaf, buffer, world)
         if leaf.is_sparse
         else world.gather(buffer, leaf.tensor, leaf.grid)
         for leaf, buffer in outputs
-    }
-    return {index: array for index, array in arrays.items() if array is not None}
+    ]
+    return [array for array in arrays if array is not None]
 
 
 def _samples(outputs: Sequence[tuple[Leaf, Buffer]], world: World) -> list[Any]:

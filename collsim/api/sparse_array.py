@@ -42,12 +42,11 @@ def in_parts(arrays: Mapping[str, Any]) -> Mapping[str, Any]:
     return parts
 
 
-def joined(tensors: Sequence[Entries]) -> SparseArray:
-    """From one tensor for each device."""
-    shape = tuple(np.max([entries.shape for entries in tensors], axis=0).tolist())
+def joined(tensors: Sequence[Entries], shape: tuple[int, ...], first_device: int) -> SparseArray:
+    """From the tensors of consecutive devices, each of which fits into `shape`."""
     values = np.concatenate([entries.values for entries in tensors])
     coords, start = np.empty((len(values), 1 + len(shape)), np.int64), 0
-    for device, entries in enumerate(tensors):
+    for device, entries in enumerate(tensors, first_device):
         rows = coords[start : start + len(entries.index)]
         rows[:, 0] = device
         for axis in range(len(shape)):

@@ -1,14 +1,15 @@
-"""Sparse parameters and results: reading them, making them up, and comparing them."""
+"""Sparse parameters and results: making them up, storing them, and comparing them."""
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from collsim.api.arrays import NamedArrays, exactly, storable
+from collsim.api.arrays import storable
 from collsim.api.fills import Fill, Iota
 from collsim.api.leaves import Leaf
 from collsim.api.sparse_array import SparseArray, joined
@@ -16,7 +17,6 @@ from collsim.dialects.sparse_tensor import check_storable
 from collsim.errors import Invalid, located
 from collsim.ir import Array
 from collsim.ir.affine import row_major_strides
-from collsim.ir.types import shapes_agree
 from collsim.kernels.buffer import Buffer, row_map
 from collsim.kernels.sparse.entries import Entries
 from collsim.kernels.sparse.storage import device_entries, sparse_buffer
@@ -25,101 +25,6 @@ from collsim.runtime.sparse import gather_entries
 
 _ELEMENTS_PER_DRAWN_ENTRY = 10
 _MOST_DRAWN_ENTRIES = 100_000
-
-
-def read_entries(arrays: NamedArrays, leaf: Leaf, *, is_exact: bool) -> list[Entries]:
-    """A tensor for each device. With `is_exact`, the values get the leaf's element type."""
-
-    def typed(values: Array, key: str) -> Array:
-        return exactly(values, leaf.tensor.dtype, arrays.label(key)) if is_exact else values
-
-    check_storable(leaf.tensor)
-    values_key, coords_key = f"{leaf.key}_values", f"{leaf.key}_coords"
-    has_dense = leaf.key in arrays or leaf.global_key in arrays
-    if has_dense and (values_key in arrays or coords_key in arrays):
-        raise Invalid("it is given both as a dense array and as entries", "leave one out")
-    if leaf.key in arrays:
-        dense = typed(arrays.read(leaf.key), leaf.key)
-        _check_shape(dense.shape, leaf, arrays.label(leaf.key))
-        return list(map(Entries.from_dense, dense))
-    if has_dense:
-        key, whole = arrays.read_leaf(leaf)
-        return list(map(Entries.from_dense, leaf.split(typed(whole, key))))
-    for key in (values_key, coords_key):
-        if key not in arrays:
-            raise Invalid(
-                f"there is no {arrays.label(key)}",
-                f"give {values_key}, shaped (entries,), with {coords_key}, shaped "
-                f"(entries, {1 + leaf.tensor.rank}), whose first column is the device",
-            )
-    values, coords = arrays.read(values_key), arrays.read(coords_key)
-    if values.ndim != 1:
-        raise Invalid(f"{arrays.label(values_key)} has shape {values.shape}, not (entries,)")
-    shape, label = _stated_shape(arrays, leaf), arrays.label(coords_key)
-    coords = _checked_coords(coords, len(values), shape, label)
-    return _by_device(typed(values, values_key), coords, shape, label)
-
-
-def _check_shape(shape: tuple[int, ...], leaf: Leaf, label: str) -> None:
-    if not shapes_agree(shape, (leaf.grid.size, *leaf.tensor.shape)):
-        raise Invalid(
-            f"{label} has shape {shape}, which does not fit {leaf.type}",
-            f"the first axis counts devices, of which there are {leaf.grid.size}",
-        )
-
-
-def _stated_shape(arrays: NamedArrays, leaf: Leaf) -> tuple[int, ...]:
-    key = f"{leaf.key}_shape"
-    if key not in arrays:
-        if leaf.tensor.is_static:
-            return (leaf.grid.size, *leaf.shape)
-        raise Invalid(
-            f"entries alone do not tell the extents of {leaf.type}",
-            f"give {key} too: the number of devices, then the extents",
-        )
-    stated = arrays.read(key)
-    shape = tuple(stated.reshape(-1).tolist())
-    if stated.dtype.kind not in "iu" or (stated < 0).any() or math.prod(shape[1:]) >= 2**63:
-        raise Invalid(f"{arrays.label(key)} must list extents whose product is below 2^63")
-    _check_shape(shape, leaf, arrays.label(leaf.key))
-    return shape
-
-
-def _checked_coords(coords: Array, count: int, shape: tuple[int, ...], label: str) -> Array:
-    if not count and not coords.size:
-        return np.empty((0, len(shape)), np.int64)
-    if coords.shape != (count, len(shape)):
-        raise Invalid(
-            f"{label} has shape {coords.shape}, but it must have {(count, len(shape))}",
-            "it has a row for each value: the device, then a coordinate for each dimension",
-        )
-    if coords.dtype.kind not in "iu":
-        raise Invalid(f"{label} holds {coords.dtype}, but coordinates must be integers")
-    for column, extent in enumerate(shape):
-        for row in np.flatnonzero((coords[:, column] < 0) | (coords[:, column] >= extent))[:1]:
-            limit = f"dimension {column - 1} has extent" if column else "the number of devices is"
-            raise Invalid(
-                f"row {row} of {label} is {coords[row].tolist()}, but {limit} {extent}",
-                "the first column is the device, and everything counts from 0",
-            )
-    return coords.astype(np.int64, copy=False)
-
-
-def _by_device(values: Array, coords: Array, shape: tuple[int, ...], label: str) -> list[Entries]:
-    index = coords[:, 1:] @ np.array(row_major_strides(shape[1:]), np.int64)
-    by_device = np.argsort(coords[:, 0], kind="stable")
-    ends = np.bincount(coords[:, 0], minlength=shape[0]).cumsum()
-    tensors = []
-    for unsorted in np.split(by_device, ends[:-1]):
-        rows = Entries.sorting(shape[1:], index[unsorted], unsorted)
-        for repeat in np.flatnonzero(rows.index[1:] == rows.index[:-1])[:1]:
-            first, second = rows.values[repeat : repeat + 2]
-            raise Invalid(
-                f"rows {first} and {second} of {label} are both {coords[first].tolist()}",
-                "give each element once; if repeats are meant to add up, sum them first",
-            )
-        tensors.append(Entries(rows.shape, rows.index, values[rows.values]).without_zeros())
-    return tensors
 
 
 def drawn(leaf: Leaf, fill: Fill, devices: Sequence[int], seed: int) -> Buffer:
@@ -136,7 +41,7 @@ def drawn(leaf: Leaf, fill: Fill, devices: Sequence[int], seed: int) -> Buffer:
         generator = np.random.default_rng([seed, leaf.index, variant, size])
         index = np.sort(generator.choice(size, count, replace=False))
         values = np.empty(count, dtype.wide.numpy)
-        fill.write(values, leaf, variant, seed)
+        fill.write(values[np.newaxis], leaf, np.array([variant]), seed)
         tensors.append(Entries(leaf.shape, index, values.astype(dtype.numpy)).without_zeros())
     with located(leaf.port.location):
         return sparse_buffer(tensors, leaf.tensor.encoding, row_map(rows))
@@ -145,7 +50,7 @@ def drawn(leaf: Leaf, fill: Fill, devices: Sequence[int], seed: int) -> Buffer:
 def gathered(leaf: Leaf, buffer: Buffer, world: World) -> SparseArray | None:
     """None but on rank 0."""
     tensors = gather_entries(world, device_entries(buffer), leaf.tensor, leaf.grid)
-    return joined(tensors) if tensors else None
+    return joined(tensors, _hull([each.shape for each in tensors]), 0) if tensors else None
 
 
 def sampled(leaf: Leaf, buffer: Buffer, world: World, count: int) -> list[Entries] | None:
@@ -155,34 +60,69 @@ def sampled(leaf: Leaf, buffer: Buffer, world: World, count: int) -> list[Entrie
     return gather_entries(world, starts, leaf.tensor.with_shape([count]), leaf.grid) or None
 
 
-def stored_arrays(leaf: Leaf, array: SparseArray) -> dict[str, Array]:
-    """What stands for the leaf in an `.npz` file."""
-    arrays = {f"{leaf.key}_values": storable(array.values), f"{leaf.key}_coords": array.coords}
-    return arrays | ({} if leaf.tensor.is_static else {f"{leaf.key}_shape": np.array(array.shape)})
+def own_part(leaf: Leaf, buffer: Buffer, world: World) -> SparseArray | None:
+    """The whole result's shape, with only the entries of this rank's devices, if it has any."""
+    tensors = device_entries(buffer)
+    shape = _common_shape(tensors, world)
+    if not tensors:
+        return None
+    part = joined(tensors, shape, world.devices(leaf.grid).start)
+    return replace(part, shape=(leaf.grid.size, *shape))
+
+
+def stored_arrays(leaf: Leaf, array: SparseArray, world: World) -> dict[str, Array]:
+    """This rank's rows of what stands for the leaf in an `.npz` file."""
+    arrays = {f"{leaf.key}_values": array.values, f"{leaf.key}_coords": array.coords}
+    if not (leaf.tensor.is_static or world.rank):
+        arrays[f"{leaf.key}_shape"] = np.array(array.shape)
+    return arrays
+
+
+def _hull(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    return tuple(map(max, zip(*shapes, strict=True)))
+
+
+def _common_shape(own: Sequence[Entries], world: World) -> tuple[int, ...]:
+    """Dynamic extents may differ between devices, and the largest stands for all."""
+    blobs = world.exchange(json.dumps(list({entries.shape for entries in own})).encode())
+    return _hull([shape for blob in blobs for shape in json.loads(blob)])
 
 
 @dataclass(frozen=True)
 class ExpectedEntries:
     leaf: Leaf
-    tensors: Sequence[Entries]
+    shape: tuple[int, ...]  # on one device
+    tensors: Sequence[Entries]  # of this rank's devices
 
-    def difference(self, output: SparseArray, rtol: float, atol: float) -> str | None:
-        """An entry that only one side has is compared with zero."""
-        key, shape = self.leaf.key, (len(self.tensors), *self.tensors[0].shape)
-        if output.shape != shape:
-            return f"{key} has shape {output.shape}, expected {shape}"
+    def difference(self, output: Buffer, world: World, rtol: float, atol: float) -> str | None:
+        """An entry that only one side has is compared with zero. Every rank makes this call."""
+        key, devices, found = self.leaf.key, self.leaf.grid.size, device_entries(output)
+        if (shape := _common_shape(found, world)) != self.shape:
+            return f"{key} has shape {(devices, *shape)}, expected {(devices, *self.shape)}"
         first, count = None, 0
-        found = _by_device(output.values, output.coords, shape, key)
-        for device, sides in enumerate(zip(found, self.tensors, strict=True)):
+        own = world.devices(self.leaf.grid)
+        for device, entries, expected in zip(own, found, self.tensors, strict=True):
+            sides = _widened(entries, shape), expected
             index = np.union1d(*(side.index for side in sides))
             got, want = (storable(side.at(index)) for side in sides)
             wrong = self.leaf.differs(got, want, rtol, atol)
             count += int(wrong.sum())
             if first is None and wrong.any():
                 at = np.argmax(wrong)
-                element = list(map(int, np.unravel_index(index[at], shape[1:])))
+                element = list(map(int, np.unravel_index(index[at], shape)))
                 first = (
                     f"{key} differs on device {device} at element {element}: "
                     f"got {got[at]!s}, expected {want[at]!s}"
                 )
-        return first and f"{first} ({count} of {math.prod(shape)} values differ)"
+        blobs = world.exchange(json.dumps([first, count]).encode())
+        firsts, counts = zip(*map(json.loads, blobs), strict=True)
+        first = next(filter(None, firsts), None)
+        return first and f"{first} ({sum(counts)} of {devices * math.prod(shape)} values differ)"
+
+
+def _widened(entries: Entries, shape: tuple[int, ...]) -> Entries:
+    if entries.shape == shape:
+        return entries
+    strides = enumerate(row_major_strides(shape))
+    index = np.sum([entries.key([axis]) * stride for axis, stride in strides], axis=0)
+    return Entries(shape, index, entries.values)

@@ -1,16 +1,17 @@
-"""Pass a leaf's array through rank 0 one box at a time, so that no rank holds all of it."""
+"""Pass an array through rank 0 one box at a time, so that no rank holds all of it."""
 
 from __future__ import annotations
 
+import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from collsim.api.leaves import Leaf
+from collsim.api.leaves import Leaf, Tiling
 from collsim.api.npz import Box, boxes, extents, view
-from collsim.ir import Array
+from collsim.ir import Array, Grid
 from collsim.kernels.buffer import Buffer
 from collsim.runtime import World
 
@@ -23,25 +24,41 @@ class Piece(NamedTuple):
     in_part: Box
 
 
+class Stream(NamedTuple):
+    """An array on its way to rank 0, where alone the stretches yield anything. Every rank must
+    exhaust them before it asks for the next stream."""
+
+    key: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    stretches: Iterator[Array]
+
+
 class Cutting:
     """A stored array as the parts that ranks hold. Those of a global array are its tiles, and
     those of a per-device array are the ranks' blocks of devices."""
 
-    def __init__(self, leaf: Leaf, world: World, *, is_global: bool) -> None:
-        self.world = world
-        self.placement = placement = world.placement(leaf.grid)
-        self.tiling = tiling = leaf.tiling if is_global else None
+    def __init__(
+        self, world: World, grid: Grid, shape: tuple[int, ...], tiling: Tiling | None = None
+    ) -> None:
+        """`shape` is that on one device. With a `tiling`, the array is global."""
+        self.world, self.tiling = world, tiling
+        self.placement = placement = world.placement(grid)
         if tiling:
             count = math.prod(tiling.counts)
             places = np.indices(tiling.counts).reshape(len(tiling.counts), count).T
-            self.starts = places * np.array(leaf.shape, np.int64)
-            self.stops = self.starts + np.array(leaf.shape, np.int64)
+            self.starts = places * np.array(shape, np.int64)
+            self.stops = self.starts + np.array(shape, np.int64)
             self.part_of_device = tiling.tile_of_device
         else:
             blocks = list(map(placement.block, placement.busy_ranks))
-            self.starts = np.array([(block.start, *[0] * len(leaf.shape)) for block in blocks])
-            self.stops = np.array([(block.stop, *leaf.shape) for block in blocks])
+            self.starts = np.array([(block.start, *[0] * len(shape)) for block in blocks])
+            self.stops = np.array([(block.stop, *shape) for block in blocks])
             self.part_of_device = placement.rank_of
+
+    @staticmethod
+    def of(leaf: Leaf, world: World, *, is_global: bool) -> Cutting:
+        return Cutting(world, leaf.grid, leaf.shape, leaf.tiling if is_global else None)
 
     def parts(self, rank: int) -> Array:
         """The part of each of a rank's devices."""
@@ -129,6 +146,55 @@ class Cutting:
         self.world.link.wait()
         for piece, flat in zip(pieces, np.split(joined, ends[:-1]), strict=True):
             yield piece, flat.reshape(extents(piece.in_box))
+
+
+def stacked(own: Mapping[str, Array], world: World) -> Iterator[Stream]:
+    """For each key that any rank has, the rows that the ranks have of it, in their order."""
+    listed = [(key, array.shape, array.dtype.name) for key, array in own.items()]
+    holders: dict[tuple[str, str], dict[int, tuple[int, ...]]] = {}
+    for rank, blob in enumerate(world.exchange(json.dumps(listed).encode())):
+        for key, shape, name in json.loads(blob):
+            holders.setdefault((key, name), {})[rank] = tuple(shape)
+    for (key, name), shapes in holders.items():
+        shape, *others = shapes.values()
+        if others:
+            shape = (sum(each[0] for each in shapes.values()), *shape[1:])
+        yield Stream(key, shape, np.dtype(name), _passed(own.get(key), shapes, name, world))
+
+
+def gather_stacked(own: Mapping[str, Array], world: World) -> dict[str, Array]:
+    """The whole arrays of `stacked` on rank 0, and none on the others."""
+    if world.link is None:
+        return dict(own)
+    wholes = {}
+    for key, shape, dtype, stretches in stacked(own, world):
+        flat, start = np.empty(0 if world.rank else math.prod(shape), dtype), 0
+        for stretch in stretches:
+            flat[start : start + stretch.size] = stretch.ravel()
+            start += stretch.size
+        if not world.rank:
+            wholes[key] = flat.reshape(shape)
+    return wholes
+
+
+def _passed(
+    own: Array | None, shapes: Mapping[int, tuple[int, ...]], dtype: str, world: World
+) -> Iterator[Array]:
+    link = world.link
+    if own is not None:
+        for box in boxes(own.shape):
+            if link and world.rank:
+                link.send(view(own, box).ravel(), 0)
+                link.wait()
+            else:
+                yield view(own, box)
+    if link and not world.rank:
+        for rank in filter(None, shapes):
+            for box in boxes(shapes[rank]):
+                stretch = np.empty(math.prod(extents(box)), dtype)
+                link.receive(stretch, rank)
+                link.wait()
+                yield stretch
 
 
 def _box(start: Array, stop: Array, origin: Array) -> Box:

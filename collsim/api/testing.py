@@ -20,6 +20,7 @@ from collsim.passes.check_calls import CHECK_CALLS
 from collsim.passes.inline import inline_calls
 from collsim.passes.reference_rounding import with_reference_rounding
 from collsim.runtime import Executable, Feeds, World
+from collsim.runtime.feeds import Infed
 from collsim.text import mlir
 from collsim.text.language import is_mlir
 
@@ -132,7 +133,8 @@ class _Runner:
             arrays = self.run(source, Grid(), [], Feeds())
             infeed += [np.broadcast_to(array, (grid.size, *array.shape[1:])) for array in arrays]
         inputs = processes.inputs(operands)
-        return processes.outputs(self.run(program, grid, inputs, Feeds(infeed=infeed)))
+        feeds = Feeds([Infed(array.shape, 0, array) for array in infeed])
+        return processes.outputs(self.run(program, grid, inputs, feeds))
 
     def run(self, module: Module, grid: Grid, inputs: Sequence[Array], feeds: Feeds) -> list[Array]:
         """Every rank has all inputs, and gets all outputs."""

@@ -54,8 +54,8 @@ class Watch(Recorder):
             rows = [copy[index, ...] for copy in copies]
             self._records.append((self.devices[own], iterations(visit.moment(index)), rows))
 
-    def gathered(self, world: World) -> Mapping[str, Array]:
-        """On rank 0, a row for each time that a device ran it. Every rank makes this call."""
+    def own_rows(self, world: World) -> Mapping[str, Array]:
+        """A row for each time that a device of this rank ran it. Every rank makes this call."""
         records = sorted(self._records, key=lambda record: record[0])
         own_depth = max((len(at) for _, at, _ in records), default=0)
         depth = max(from_all_ranks(own_depth, world))
@@ -68,20 +68,5 @@ class Watch(Recorder):
         for leaf, value in enumerate(self._leaves):
             stacked = np.array([rows[leaf] for _, _, rows in records], value.dtype.numpy)
             columns[f"value{leaf}"] = stacked.reshape(len(records), *value.tensor.dims)
-        counts = from_all_ranks(len(records), world)
-        joined = {f"{self.name}/{key}": _joined(own, counts, world) for key, own in columns.items()}
-        return {} if world.rank else joined
-
-
-def _joined(own: Array, counts: Sequence[int], world: World) -> Array:
-    if world.link is None:
-        return own
-    if world.rank:
-        world.link.send(own, 0)
-        world.link.wait()
-        return own
-    parts = [np.empty((count, *own.shape[1:]), own.dtype) for count in counts[1:]]
-    for rank, part in enumerate(parts, 1):
-        world.link.receive(part, rank)
-    world.link.wait()
-    return np.concatenate([own, *parts])
+        self._records.clear()
+        return {f"{self.name}/{key}": column for key, column in columns.items()}

@@ -67,7 +67,7 @@ def _parts(result: Result) -> Iterator[Part]:
             "green",
         )
     if details.options.out is not None:
-        files = "outputs.npz, watch.npz" if result.watched else "outputs.npz"
+        files = "outputs.npz, watch.npz" if result.details.options.watch else "outputs.npz"
         files += ", trace.json" * bool(result.predicted or details.options.profile)
         yield f"Wrote {files} and result.json to {details.options.out}."
 

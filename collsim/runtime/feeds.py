@@ -6,7 +6,7 @@ import json
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,19 +20,28 @@ from collsim.runtime.world import World
 FEEDS = (mhlo.infeed, mhlo.outfeed)
 
 
-def _unconverted(array: Array, dtype: DType, label: str) -> Array:
+def _unconverted(array: Array, dtype: DType, label: str, corner: list[int]) -> Array:
     if array.dtype != dtype.numpy:
         raise Invalid(f"{label} holds {array.dtype}, but the program wants {dtype}")
     return array
 
 
+class Infed(NamedTuple):
+    """One turn of the infeed: row d of its array is the next in the queue of device d."""
+
+    shape: tuple[int, ...]  # of the whole array, as it was given
+    first_device: int
+    rows: Array  # those of this rank's devices
+
+
 @dataclass(frozen=True)
 class Feeds:
-    """What the host offers to each execution. It is the same on every rank."""
+    """What the host offers to each execution."""
 
-    infeed: Sequence[Array] = ()  # row d of each is the next array in the queue of device d
-    host: Mapping[int, Sequence[Array]] = field(default_factory=dict)  # by channel
-    convert: Callable[[Array, DType, str], Array] = _unconverted
+    infeed: Sequence[Infed] = ()
+    host: Mapping[int, Sequence[Array]] = field(default_factory=dict)  # by channel, on every rank
+    convert: Callable[[Array, DType, str, list[int]], Array] = _unconverted
+    gathers: bool = True  # whether every rank is to end with every device's outfeed
 
 
 def blank(type_: Type, devices: int) -> Buffer:
@@ -77,31 +86,37 @@ class Queues:
                     f"{turn} of its queue",
                     f"add infeed{turn} to the inputs, shaped {wanted}: a row for each device",
                 )
-            array = self._fitted(self.feeds.infeed[turn], wanted, type_.dtype, f"infeed{turn}")
-            values[turns == turn] = array[devices[turns == turn]]
+            shape, first, rows = self.feeds.infeed[turn]
+            _check_shape(shape, wanted, f"infeed{turn}")
+            corner = [first] + [0] * type_.rank
+            rows = self.feeds.convert(rows, type_.dtype, f"infeed{turn}", corner)
+            values[turns == turn] = rows[devices[turns == turn] - first]
         self.taken[devices] += 1
         return with_shared_rows(values)
 
     def pop(self, channel: int, type_: TensorType) -> Array:
         label, array = self.host[channel].popleft()
-        return self._fitted(array, type_.dims, type_.dtype, label)
-
-    def _fitted(self, array: Array, shape: tuple[int, ...], dtype: DType, label: str) -> Array:
-        if array.shape != shape:
-            raise Invalid(f"{label} has shape {array.shape}, but it must have {shape}")
-        return self.feeds.convert(array, dtype, label)
+        _check_shape(array.shape, type_.dims, label)
+        return self.feeds.convert(array, type_.dtype, label, [0] * type_.rank)
 
     def collect(self, world: World) -> tuple[list[list[Array]], dict[int, list[Array]]]:
         """Each device's outfeed, if any has one, and what is left in the shared queues."""
-        given = [each for blob in world.exchange(pack(self.outfeed)) for each in unpack(blob)]
+        given = self.outfeed
+        if self.feeds.gathers:
+            given = [each for blob in world.exchange(pack(given)) for each in unpack(blob)]
         outfeed: list[list[Array]] = [[] for _ in self.taken] if given else []
         for device, array in given:
-            outfeed[device].append(array)
+            outfeed[device].append(np.asarray(array))
         left = [(channel, array) for channel, queue in self.host.items() for _, array in queue]
         host: dict[int, list[Array]] = {}
         for channel, array in unpack(world.broadcast(pack(left))):
             host.setdefault(channel, []).append(array)
         return outfeed, host
+
+
+def _check_shape(shape: tuple[int, ...], wanted: tuple[int, ...], label: str) -> None:
+    if shape != wanted:
+        raise Invalid(f"{label} has shape {shape}, but it must have {wanted}")
 
 
 def pack(arrays: Iterable[tuple[Any, Array]]) -> bytes:
