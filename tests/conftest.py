@@ -8,9 +8,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from collsim.cli.launcher import OPEN_MPI_DEFAULTS
+from collsim.kernels.buffer import Buffer
+from collsim.runtime import Executable, machine
 
 ROOT = Path(__file__).parents[1]
 LAUNCHER_VARIABLES = re.compile(r"PMIX?_|OMPI_|PRTE_|HYDI_|HYDRA_|MPI_LOCAL")
@@ -28,6 +31,26 @@ def pytest_configure(config):
 @pytest.fixture(params=["reference", "jit"])
 def engine(request):
     return request.param
+
+
+@pytest.fixture
+def replaying(monkeypatch):
+    """Every run records its first execution on zeros, and gives the results of a later one. Loops
+    are recorded from their first lap."""
+    run = Executable.run
+
+    def run_on_zeros_first(self, inputs, progress=None, feeds=None):
+        blanks = [Buffer(np.zeros_like(x.data), x.map) for x in inputs]
+
+        def fill(step, _):
+            for blank, real in zip(blanks, inputs, strict=True):
+                blank.data[...] = real.data if step else blank.data
+
+        self.repeat = 3
+        return run(self, blanks, fill, feeds)
+
+    monkeypatch.setattr(Executable, "run", run_on_zeros_first)
+    monkeypatch.setattr(machine, "HOT_LAPS", 1)
 
 
 @pytest.fixture(scope="session")

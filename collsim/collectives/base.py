@@ -38,6 +38,7 @@ class Collective(ABC, Generic[Peers]):
     """One instruction on one grid. Devices that wait in instructions with equal signatures meet."""
 
     algorithm = "mpi"
+    is_recordable = False  # it touches elements only through the wire and its `work`
 
     def __init__(self, op: Op, peers: Peers, *details: Hashable) -> None:
         self.op = op

@@ -10,6 +10,7 @@ from collsim.collectives.routes import LARGE_CELL
 from collsim.collectives.wire import Reducer
 from collsim.dialects import mhlo
 from collsim.ir import Array, Op
+from collsim.kernels.work import Work
 
 _CACHED_BYTES = 256 << 10  # a piece of the accumulator that stays in cache through a long fold
 _LONGEST_CHAIN = 16  # more small rows than this are folded as a tree, in fewer calls
@@ -63,13 +64,20 @@ def settle_nans(values: Array) -> None:
         parts[is_nan] = np.nan
 
 
-def fold(source: Array, members: Array, out: Array, reducer: Reducer, freedom: Freedom) -> None:
+def fold(
+    source: Array, members: Array, out: Array, reducer: Reducer, freedom: Freedom, work: Work
+) -> None:
     """`out[g]` becomes the fold of the rows `members[g]` of `source`."""
-    groups, count = members.shape
     if not out.size:
         return
-    if out[0].nbytes <= _CACHED_BYTES and reducer.try_fold(source, members, out):
-        return
+    if out[0].nbytes > _CACHED_BYTES or not reducer.try_fold(source, members, out, work):
+        work.do(_fold_in_steps, source, members, out, reducer, freedom)
+
+
+def _fold_in_steps(
+    source: Array, members: Array, out: Array, reducer: Reducer, freedom: Freedom
+) -> None:
+    groups, count = members.shape
     if out[0].nbytes >= LARGE_CELL or (groups == 1 and count <= _LONGEST_CHAIN):
         for rows, result in zip(members.tolist(), out, strict=True):
             _chain([source[row] for row in rows], result, reducer)

@@ -13,12 +13,12 @@ from collsim.collectives.devices import Groups, Pairs, Party
 from collsim.collectives.routes import Delivery, Route
 from collsim.collectives.wire import Wire
 from collsim.errors import Invalid
-from collsim.ir import Array, TensorType
+from collsim.ir import Array, Op, TensorType
 from collsim.kernels.buffer import Buffer, distinct
 
 
-def _empty(rows: int, type_: TensorType) -> Array:
-    return np.empty((rows, *type_.dims), type_.dtype.numpy)
+def _empty(rows: int, type_: TensorType, wire: Wire) -> Array:
+    return wire.work.empty((rows, *type_.dims), type_.dtype.numpy)
 
 
 def as_blocks(data: Array, dimension: int, count: int) -> Array:
@@ -39,7 +39,7 @@ def gather_rows(operand: Buffer, groups: Groups, party: Party, wire: Wire) -> tu
     each device of the party."""
     route = routes.gather_route(groups, party, operand.map)
     source = _one_cell_a_row(operand.data)
-    gathered = np.empty((route.rows, groups.sizes[0], source.shape[2]), source.dtype)
+    gathered = wire.work.empty((route.rows, int(groups.sizes[0]), source.shape[2]), source.dtype)
     delivery = Delivery(wire)
     route.start(source, gathered, delivery)
     delivery.finish()
@@ -47,6 +47,8 @@ def gather_rows(operand: Buffer, groups: Groups, party: Party, wire: Wire) -> tu
 
 
 class AllGather(Collective[Groups]):
+    is_recordable = True
+
     def run(
         self, operands: Sequence[Buffer], peers: Groups, party: Party, wire: Wire
     ) -> Sequence[Buffer]:
@@ -54,7 +56,7 @@ class AllGather(Collective[Groups]):
         for operand, type_ in zip(operands, self.result_types, strict=True):
             route = routes.gather_route(peers, party, operand.map)
             outer, inner = around(operand.shape, self.op["all_gather_dim"])
-            data = _empty(route.rows, type_)
+            data = _empty(route.rows, type_, wire)
             source = operand.data.reshape(len(operand.data), 1, outer, inner)
             route.start(
                 source, data.reshape(len(data), outer, size, inner).swapaxes(1, 2), delivery
@@ -76,7 +78,13 @@ class _OperandsAsBlocks:
         return value.reshape(-1)
 
 
+def _stacked(operands: Sequence[Buffer]) -> list[Array]:
+    return [np.stack([operand.expanded() for operand in operands], axis=1)]
+
+
 class AllToAll(Collective[Groups]):
+    is_recordable = True
+
     def run(
         self, operands: Sequence[Buffer], peers: Groups, party: Party, wire: Wire
     ) -> Sequence[Buffer]:
@@ -86,7 +94,7 @@ class AllToAll(Collective[Groups]):
         delivery, results, size = Delivery(wire), [], int(peers.sizes[0])
         for operand, type_ in zip(operands, self.result_types, strict=True):
             route = routes.all_to_all_route(peers, party, operand.map)
-            data = _empty(route.rows, type_)
+            data = _empty(route.rows, type_, wire)
             route.start(
                 as_blocks(operand.data, split, size), as_blocks(data, concat, size), delivery
             )
@@ -99,10 +107,10 @@ class AllToAll(Collective[Groups]):
     ) -> Sequence[Buffer]:
         devices, type_ = len(party.devices), self.result_types[0]
         route = routes.all_to_all_route(peers, party, distinct(devices))
-        data = np.empty((len(operands), devices, type_.size), type_.dtype.numpy)
+        data = wire.work.empty((len(operands), devices, type_.size), type_.dtype.numpy)
         source: routes.Source = _OperandsAsBlocks(operands)
         if data[0, 0].nbytes < routes.LARGE_CELL:
-            stacked = np.stack([operand.expanded() for operand in operands], axis=1)
+            (stacked,) = wire.work.results(_stacked, operands)
             source = stacked.reshape(devices, len(operands), type_.size)
         delivery = Delivery(wire)
         route.start(source, data.swapaxes(0, 1), delivery)
@@ -120,7 +128,7 @@ def _fetch(operands: Iterable[Buffer], chosen: Iterable[Route], wire: Wire) -> l
             route.send(source, True, wire)
             results.append(Buffer(operand.data, route.in_source))
             continue
-        data = np.empty((route.rows, *operand.shape), operand.data.dtype)
+        data = wire.work.empty((route.rows, *operand.shape), operand.data.dtype)
         route.start(source, _one_cell_a_row(data), delivery)
         results.append(Buffer(data, route.result))
     delivery.finish()
@@ -128,6 +136,8 @@ def _fetch(operands: Iterable[Buffer], chosen: Iterable[Route], wire: Wire) -> l
 
 
 class Permute(Collective[Pairs]):
+    is_recordable = True
+
     def run(
         self, operands: Sequence[Buffer], peers: Pairs, party: Party, wire: Wire
     ) -> Sequence[Buffer]:
@@ -136,6 +146,10 @@ class Permute(Collective[Pairs]):
 
 
 class Broadcast(Collective[Groups]):
+    def __init__(self, op: Op, peers: Groups) -> None:
+        super().__init__(op, peers)
+        self.is_recordable = not op["has_dynamic_root"]
+
     def run(
         self, operands: Sequence[Buffer], peers: Groups, party: Party, wire: Wire
     ) -> Sequence[Buffer]:

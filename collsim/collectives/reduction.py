@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,13 +16,16 @@ from collsim.collectives.movement import gather_rows
 from collsim.collectives.routes import LARGE_CELL
 from collsim.collectives.wire import Reducer, Wire
 from collsim.ir import Array, Op
-from collsim.kernels.buffer import Buffer, RowMap
+from collsim.kernels.buffer import Buffer
+from collsim.kernels.work import Work
 
 # From this size, MPI libraries sum each element on one rank, and copy the result to the others.
 _SUMMED_ONCE_BYTES = 1 << 20
 
 
 class _Reduction(Collective[Groups]):
+    is_recordable = True
+
     def __init__(self, op: Op, peers: Groups, reducer: Reducer) -> None:
         super().__init__(op, peers, reducer.key)
         self.stated_dtype = reducer.dtype.numpy
@@ -34,17 +37,15 @@ class _Reduction(Collective[Groups]):
         self.result_layouts = [(type_.dims, type_.dtype.numpy) for type_ in self.result_types]
         self.freedom = freedom_of(reducer)
 
-    def _flattened(self, operand: Buffer) -> Buffer:
+    def _flattened(self, operand: Buffer, work: Work) -> Buffer:
         """With rows of one dimension, in the type in which they are reduced."""
         rows = len(operand.data)
         data = operand.data.reshape(rows, operand.data.size // rows)
-        return Buffer(self._converted(data, self.dtype), operand.map)
+        return Buffer(self._converted(data, self.dtype, work), operand.map)
 
-    def _converted(self, data: Array, dtype: np.dtype[Any]) -> Array:
+    def _converted(self, data: Array, dtype: np.dtype[Any], work: Work) -> Array:
         """By way of the reducer's stated type, which may be narrower than both ends."""
-        if data.dtype is dtype is self.stated_dtype:
-            return data
-        return data.astype(self.stated_dtype, copy=False).astype(dtype, copy=False)
+        return work.contiguous(work.contiguous(data, self.stated_dtype), dtype)
 
     def _fold(self, batch: Batch, operand: Buffer, out: Array, party: Party, wire: Wire) -> None:
         source = operand.data
@@ -53,22 +54,13 @@ class _Reduction(Collective[Groups]):
             gathered, _ = gather_rows(operand, batch.gathered, party, wire)
             source = gathered.reshape(len(batch.gathered.members), source.shape[1])
         for rows, members in batch.folds:
-            fold(source, members, out[rows], self.reducer, self.freedom)
+            fold(source, members, out[rows], self.reducer, self.freedom, wire.work)
 
-    def _results(self, reduced: Sequence[tuple[Array, Batches]]) -> list[Buffer]:
+    def _results(self, reduced: Sequence[tuple[Array, Batches]], work: Work) -> list[Buffer]:
         return [
-            Buffer(self._converted(data, dtype).reshape(plan.rows, *dims), plan.result)
+            Buffer(self._converted(data, dtype, work).reshape(plan.rows, *dims), plan.result)
             for (data, plan), (dims, dtype) in zip(reduced, self.result_layouts, strict=True)
         ]
-
-
-class _Direct(NamedTuple):
-    """A layout for which one MPI call does everything. A loop meets it again and again."""
-
-    layout: tuple[Groups, Party, RowMap]
-    rows: slice
-    ranks: tuple[int, ...]
-    result: RowMap
 
 
 class AllReduce(_Reduction):
@@ -76,10 +68,6 @@ class AllReduce(_Reduction):
         super().__init__(op, peers, reducer)
         small = [type_.size * self.dtype.itemsize < LARGE_CELL for type_ in self.operand_types]
         self.is_packed = [is_small and sum(small) > 1 for is_small in small]
-        types = {type_.dtype.numpy for type_ in (*self.operand_types, *self.result_types)}
-        is_as_stored = types | {self.stated_dtype} == {self.dtype}
-        self.is_plain = is_as_stored and len(small) == 1 and self.operand_types[0].size > 0
-        self._direct: _Direct | None = None
         # Two ranks that combine the same pair may each put their own first, and keep their own NaN.
         may_swap = reducer.commutes and reducer.dtype.is_inexact and not reads_bits(op)
         self.between_ranks = self.reducer
@@ -95,33 +83,17 @@ class AllReduce(_Reduction):
     def run(
         self, operands: Sequence[Buffer], peers: Groups, party: Party, wire: Wire
     ) -> Sequence[Buffer]:
-        if (direct := self._direct) and direct.layout == (peers, party, operands[0].map):
-            source = operands[0].data[direct.rows]
-            data = np.empty(source.shape, self.dtype)
-            wire.circle(direct.ranks).all_reduce(source, data, self.between_ranks)
-            wire.wait()
-            if self.settles_nans[0]:
-                settle_nans(data)
-            return (Buffer(data, direct.result),)
-        return self._run_in_batches(operands, peers, party, wire)
-
-    def _run_in_batches(
-        self, operands: Sequence[Buffer], peers: Groups, party: Party, wire: Wire
-    ) -> Sequence[Buffer]:
         reduced = []
         packs: dict[tuple[int, ...], list[Array]] = {}
         for operand, is_packed in zip(operands, self.is_packed, strict=True):
-            operand = self._flattened(operand)
+            operand = self._flattened(operand, wire.work)
             plan = plan_batches(peers, party, operand.map, self.freedom, False)
-            data = np.empty((plan.rows, operand.data.shape[1]), self.dtype)
+            data = wire.work.empty((plan.rows, operand.data.shape[1]), self.dtype)
             reduced.append((data, plan))
             for batch in plan.batches if data.size else ():
                 out, source = data[batch.place], None
                 if batch.unfolded is not None and not is_packed:
                     source = operand.data[batch.unfolded]
-                    if self.is_plain and len(plan.batches) == 1:
-                        layout = peers, party, operand.map
-                        self._direct = _Direct(layout, batch.unfolded, batch.ranks, plan.result)
                 else:
                     self._fold(batch, operand, out, party, wire)
                 if batch.ranks and is_packed:
@@ -133,17 +105,19 @@ class AllReduce(_Reduction):
         wire.wait()
         for data, plan in compress(reduced, self.settles_nans):
             if any(batch.ranks for batch in plan.batches):
-                settle_nans(data)
-        return self._results(reduced)
+                wire.work.do(settle_nans, data)
+        return self._results(reduced, wire.work)
 
     def _reduce_packs(self, packs: dict[tuple[int, ...], list[Array]], wire: Wire) -> None:
-        joined = [np.concatenate(parts) for parts in packs.values()]
-        for ranks, pack in zip(packs, joined, strict=True):
+        joined = [wire.work.empty((sum(map(len, parts)),), self.dtype) for parts in packs.values()]
+        for (ranks, parts), pack in zip(packs.items(), joined, strict=True):
+            wire.work.do(np.concatenate, parts, 0, pack)
             wire.circle(ranks).all_reduce(None, pack, self.between_ranks)
         wire.wait()
         for parts, pack in zip(packs.values(), joined, strict=True):
             for part in parts:
-                part[...], pack = pack[: len(part)], pack[len(part) :]
+                wire.work.assign(part, pack[: len(part)])
+                pack = pack[len(part) :]
 
 
 class ReduceScatter(_Reduction):
@@ -152,15 +126,15 @@ class ReduceScatter(_Reduction):
     ) -> Sequence[Buffer]:
         reduced = []
         for operand, type_ in zip(operands, self.result_types, strict=True):
-            operand = self._flattened(operand)
+            operand = self._flattened(operand, wire.work)
             plan = plan_batches(peers, party, operand.map, self.freedom, True)
             block = around(type_.dims, self.op["scatter_dimension"])
-            data = np.empty((plan.rows, type_.size), self.dtype)
+            data = wire.work.empty((plan.rows, type_.size), self.dtype)
             reduced.append((data, plan))
             for batch in plan.batches if data.size else ():
                 self._scatter(batch, operand, block, data[batch.place], party, wire)
         wire.wait()
-        return self._results(reduced)
+        return self._results(reduced, wire.work)
 
     def _scatter(
         self,
@@ -178,14 +152,14 @@ class ReduceScatter(_Reduction):
         if batch.unfolded is not None:
             folded = operand.data[batch.unfolded]
         else:
-            folded = np.empty((batch.rows, operand.data.shape[1]), self.dtype)
+            folded = wire.work.empty((batch.rows, operand.data.shape[1]), self.dtype)
             self._fold(batch, operand, folded, party, wire)
         cells = folded.reshape(batch.rows, outer, -1, inner).swapaxes(1, 2)
         if batch.dealt is None:
-            out.reshape(cells.shape)[...] = cells
+            wire.work.assign(out.reshape(cells.shape), cells)
             return
         if not batch.is_dealt_in_order:
-            cells = cells[batch.dealt.rows, batch.dealt.columns]
+            cells = wire.work.selected(cells, (batch.dealt.rows, batch.dealt.columns))
         counts = [share * outer * inner for share in batch.shares]
         circle = wire.circle(batch.ranks)
-        circle.reduce_scatter(np.ascontiguousarray(cells), out, counts, self.reducer)
+        circle.reduce_scatter(wire.work.contiguous(cells), out, counts, self.reducer)

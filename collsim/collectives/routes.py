@@ -55,7 +55,7 @@ class Delivery:
     def finish(self) -> None:
         self.wire.wait()
         for target, index, arrived in self.staged:
-            target[index] = arrived
+            self.wire.work.do(target.__setitem__, index, arrived)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,28 +78,38 @@ class Route:
     def send(self, source: Source, large: bool, wire: Wire) -> None:
         for rank, cells in self.sends:
             for index in cells.indices(large):
-                wire.send(np.ascontiguousarray(source[index]), rank)
+                if isinstance(index[0], int):
+                    wire.send(wire.work.contiguous(source[index]), rank)
+                else:
+                    wire.send(wire.work.selected(source, index), rank)
 
     def start(self, source: Source, target: Array, delivery: Delivery) -> None:
         """`target` is shaped (rows, slots, *cell), with at least one dimension in a cell."""
         cell = target[0, 0]
         if not cell.size:
             return
-        large = cell.nbytes >= LARGE_CELL
+        large, work = cell.nbytes >= LARGE_CELL, delivery.wire.work
         for rank, cells in self.receives:
             for index in cells.indices(large):
                 if isinstance(index[0], int) and cell.flags.c_contiguous:
                     arriving = target[index]
                 else:
-                    arriving = np.empty((*np.shape(index[0]), *cell.shape), cell.dtype)
+                    arriving = work.empty((*np.shape(index[0]), *cell.shape), cell.dtype)
                     delivery.staged.append((target, index, arriving))
                 delivery.wire.receive(arriving, rank)
         self.send(source, large, delivery.wire)
         copies = zip(self.copied_from.indices(large), self.copied_to.indices(large), strict=True)
         for origin, destination in copies:
-            target[destination] = source[origin]
+            if isinstance(origin[0], int):
+                work.assign(target[destination], source[origin])
+            else:
+                work.do(_copy, target, destination, source, origin)
         if self.zero_row is not None:
-            target[self.zero_row] = np.zeros((), target.dtype)
+            work.assign(target[self.zero_row], np.zeros((), target.dtype))
+
+
+def _copy(target: Array, destination: Any, source: Source, origin: Any) -> None:
+    target[destination] = source[origin]
 
 
 def _by_rank(ranks: Array, cells: Cells, own: int) -> Iterator[tuple[int, Cells]]:

@@ -20,6 +20,8 @@ from collsim.kernels.buffer import Buffer
 class PermuteInPlace(Permute):
     """Each device reads and writes at its own starts, which are clamped as a dynamic slice's."""
 
+    is_recordable = False
+
     def __init__(self, op: Op, peers: Pairs) -> None:
         super().__init__(op, peers)
         self.kind = "collective-permute"

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Protocol
 
 from collsim.ir import Array, DType
+from collsim.kernels.work import AT_ONCE, Work
 
 
 class Reducer(Protocol):
@@ -27,7 +28,7 @@ class Reducer(Protocol):
 
     def combine_native(self, left: Array, right: Array, out: Array, /) -> object: ...
 
-    def try_fold(self, source: Array, members: Array, out: Array, /) -> bool: ...
+    def try_fold(self, source: Array, members: Array, out: Array, work: Work, /) -> bool: ...
 
     def widened(self, dtype: DType, /) -> Reducer: ...
 
@@ -50,6 +51,8 @@ class Wire(Protocol):
     """Arrays are contiguous, and belong to the wire until `wait` returns. Messages between two
     ranks arrive in the order in which they were started."""
 
+    work: Work
+
     def send(self, array: Array, rank: int) -> None: ...
 
     def receive(self, array: Array, rank: int) -> None: ...
@@ -63,6 +66,8 @@ class Wire(Protocol):
 
 class NoWire:
     """The wire of a process that is alone, and so has nobody to address."""
+
+    work = AT_ONCE
 
     def send(self, array: Array, rank: int) -> None:
         raise AssertionError(f"there is no rank {rank}")

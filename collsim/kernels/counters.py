@@ -1,4 +1,4 @@
-"""Step and test a loop's counter with Python's integers, which is quicker than any call out."""
+"""Loops' counters: how far they may go, and a quick way to step and test them."""
 
 from __future__ import annotations
 
@@ -7,16 +7,34 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from collsim.ir import Op, TensorType
-from collsim.kernels.buffer import Buffer, Kernel
+from collsim.ir import Array, Op, TensorType
+from collsim.kernels.buffer import Buffer
+from collsim.kernels.work import Recordable, Work, recordable
 
-_OPERATORS = {
-    name: getattr(operator, name) for name in ["add", "sub", "eq", "ne", "lt", "le", "gt", "ge"]
-}
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_OPERATORS = {name: getattr(operator, name) for name in ("add", "sub", *_COMPARISONS)}
+_UNKNOWN_TRIP_COUNT = 20
 
 
-def with_shortcut(op: Op, kernel: Kernel) -> Kernel:
-    """`kernel`, or a faster one if its op applies one operator to an integer and a constant."""
+def guessed_trips(loop: Op) -> int:
+    """Unless the compiler noted the count, the largest integer that the condition compares with."""
+    if (known := loop.annotations.get("known_trip_count")) is not None:
+        return int(known)
+    bounds = [
+        np.frombuffer(operand.detail, operand.dtype.numpy).item()
+        for op in loop.regions[0].ops
+        for nest in op.attrs.get("nests", ())
+        for node in nest.body.nodes
+        if node.op in _COMPARISONS
+        for operand in (nest.body.nodes[argument] for argument in node.arguments)
+        if operand.op == "constant" and operand.dtype.is_integer and not operand.dtype.is_narrow
+    ]
+    return max((bound for bound in bounds if bound > 1), default=_UNKNOWN_TRIP_COUNT)
+
+
+def with_shortcut(op: Op, kernel: Recordable) -> Recordable:
+    """`kernel`, or a faster one if its op applies one operator to an integer and a constant.
+    Python's integers are quicker than any call out."""
     if not (len(op["nests"]) == len(op.operands) == len(op.results) == 1):
         return kernel
     types = op.operands[0].type, op.result.type
@@ -41,13 +59,16 @@ def with_shortcut(op: Op, kernel: Kernel) -> Kernel:
     apply, dtype = _OPERATORS[root.op], root.dtype.numpy
     low, high = left.dtype.limits
 
-    def run(operands: Sequence[Buffer], devices: int) -> Sequence[Buffer]:
-        counter = operands[0]
-        if len(counter.data) == 1:
-            count = counter.data.item()
-            value = apply(constant, count) if is_reversed else apply(count, constant)
-            if low <= value <= high:  # the kernel knows how to wrap round
-                return (Buffer(np.array((value,), dtype), counter.map),)
-        return kernel(operands, devices)
+    def step(counter: Array, result: Array) -> None:
+        count = counter.item()
+        value = apply(constant, count) if is_reversed else apply(count, constant)
+        result[0] = value if low <= value <= high else (value - low) % (high - low + 1) + low
+
+    @recordable
+    def run(work: Work, operands: Sequence[Buffer], devices: int) -> Sequence[Buffer]:
+        if len((counter := operands[0]).data) > 1:
+            return kernel.func(work, operands, devices)
+        work.do(step, counter.data, result := work.empty((1,), dtype))
+        return (Buffer(result, counter.map),)
 
     return run

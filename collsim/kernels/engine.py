@@ -16,17 +16,19 @@ from collsim.kernels.buffer import (
     Buffer,
     Kernel,
     Loops,
+    RowMap,
     distinct,
     join,
     select_rows,
     uniform,
 )
-from collsim.kernels.counters import with_shortcut
+from collsim.kernels.counters import guessed_trips, with_shortcut
 from collsim.kernels.dynamic import dynamic_kernel
 from collsim.kernels.products import Multiplier
 from collsim.kernels.reducer import Reducer
 from collsim.kernels.reference import NumpyNest
 from collsim.kernels.team import Team
+from collsim.kernels.work import Recordable, Work, recordable
 from collsim.lower import nest
 from collsim.lower.body import regroupable_combiners
 
@@ -45,7 +47,6 @@ _LOADING_LLVM = 0.08
 _COMPILING = 0.008
 _NUMPY_CALL = 3e-6
 _NUMPY_ELEMENT = 0.7e-9
-_UNKNOWN_TRIP_COUNT = 20
 
 
 class Engine:
@@ -101,11 +102,9 @@ def _ops_with_counts(region: Region, count: int) -> Iterator[tuple[Op, int]]:
     for op in region.ops:
         yield op, count
         if op.definition in (scf.while_, scf.index_switch):
-            trips = op.annotations.get("known_trip_count", _UNKNOWN_TRIP_COUNT)
+            trips = guessed_trips(op) if op.definition is scf.while_ else 1
             for inner in op.regions:
-                yield from _ops_with_counts(
-                    inner, count * (trips if op.definition is scf.while_ else 1)
-                )
+                yield from _ops_with_counts(inner, count * trips)
 
 
 def _worth_compiling(runs: Mapping[nest.Nest, int], devices: int) -> list[nest.Nest]:
@@ -129,22 +128,25 @@ def _storage(type_: Type) -> tuple[tuple[int, ...], np.dtype[Any]]:
     return ((), type_.numpy) if isinstance(type_, DType) else ((0,), np.dtype(bool))
 
 
-def _nest_kernel(op: Op, nests: Sequence[Loops]) -> Kernel:
+def _nest_kernel(op: Op, nests: Sequence[Loops]) -> Recordable:
     storage = [_storage(result.type) for result in op.results]
     updates, in_place = op["updates"], op["in_place"]
 
-    def run(operands: Sequence[Buffer], devices: int) -> list[Buffer]:
+    @recordable
+    def run(work: Work, operands: Sequence[Buffer], devices: int) -> list[Buffer]:
         result_map, rows, tables = join(tuple([operand.map for operand in operands]), devices)
-        outputs = [np.empty((rows, *shape), dtype) for shape, dtype in storage[updates:]]
+        outputs = [work.empty((rows, *shape), dtype) for shape, dtype in storage[updates:]]
         for operand, table, (shape, _) in zip(operands, tables, storage[:updates], strict=False):
-            data = (
-                operand.data[:rows] if in_place and table.is_distinct else operand.data[table.rows]
-            )
+            if in_place and table.is_distinct:
+                data = operand.data[:rows]
+            else:
+                data = work.empty((rows, *operand.data.shape[1:]), operand.data.dtype)
+                work.take_rows(operand.data, table.rows, data)
             outputs.append(data.reshape(rows, *shape))
         arrays = outputs + [operand.data for operand in operands]
         tables = (distinct(rows),) * len(outputs) + tables
         for loops in nests:
-            loops(arrays, tables, rows)
+            work.do(loops, arrays, tables, rows)
         return [Buffer(output, result_map) for output in outputs]
 
     return run
@@ -165,50 +167,61 @@ def _kernel(op: Op, engine: Engine) -> Kernel:
             return observe
         case nest.view:
             shape, _ = _storage(op.result.type)
-            return lambda xs, _: [Buffer(xs[0].data.reshape(len(xs[0].data), *shape), xs[0].map)]
+            return recordable(
+                lambda work, xs, _: [Buffer(xs[0].data.reshape(len(xs[0].data), *shape), xs[0].map)]
+            )
         case nest.copy:
-            return lambda xs, _: [Buffer(xs[0].data.copy(), xs[0].map)]
+            return recordable(lambda work, xs, _: [Buffer(work.copied(xs[0].data), xs[0].map)])
         case scalar.constant:
             data = np.ascontiguousarray(op["value"].array[np.newaxis])
-            return lambda _, devices: [Buffer(data, uniform(devices))]
+            return recordable(lambda work, _, devices: [Buffer(data, uniform(devices))])
         case tensor.empty | mhlo.after_all:
             shape, dtype = _storage(op.result.type)
-            return lambda _, devices: [Buffer(np.zeros((1, *shape), dtype), uniform(devices))]
+            zeros = np.broadcast_to(np.zeros((), dtype), (1, *shape))
+            return recordable(lambda work, _, count: [Buffer(work.copied(zeros), uniform(count))])
     from collsim.kernels import library
 
     if op.definition in library.OPS:
-        return _library_kernel(op, library.prepare(op, engine.custom_calls))
+        kernel = _library_kernel(op, library.prepare(op, engine.custom_calls))
+        # The user's function may keep the arrays that it is given, and a replay overwrites them.
+        may_be_users = engine.custom_calls and op.definition is mhlo.custom_call
+        return (lambda xs, devices: kernel(xs, devices)) if may_be_users else kernel
     name = op.attrs.get("opcode") or op.definition.hlo or op.definition.name
     raise Invalid(f"collsim cannot run {name}")
 
 
-def _product_kernel(op: Op) -> Kernel:
+def _product_kernel(op: Op) -> Recordable:
     shape, dtype = _storage(op.result.type)
     multiply = Multiplier(op["product"], dtype.itemsize)
 
-    def run(operands: Sequence[Buffer], devices: int) -> list[Buffer]:
+    @recordable
+    def run(work: Work, operands: Sequence[Buffer], devices: int) -> list[Buffer]:
         lhs, rhs = operands
         result_map, rows, tables = join((lhs.map, rhs.map), devices)
-        result = np.empty((rows, *shape), dtype)
-        multiply((lhs.data, rhs.data, result), tables)
+        result = work.empty((rows, *shape), dtype)
+        for views in multiply.views((lhs.data, rhs.data, result), tables):
+            work.do(np.matmul, *views)
         return [Buffer(result, result_map)]
 
     return run
 
 
-def _library_kernel(op: Op, function: Callable[..., Sequence[Array]]) -> Kernel:
+def _library_kernel(op: Op, function: Callable[..., Sequence[Array]]) -> Recordable:
     has_effect = op.has_effect
 
-    def run(operands: Sequence[Buffer], devices: int) -> list[Buffer]:
-        maps = [operand.map for operand in operands] + [distinct(devices)] * has_effect
-        result_map, rows, tables = join(tuple(maps), devices)
+    def compute(operands: Sequence[Buffer], tables: Sequence[RowMap], rows: int) -> list[Array]:
         arrays = [
             x.data[:1] if table.is_uniform and not has_effect else select_rows(x.data, table)
             for x, table in zip(operands, tables, strict=False)
         ]
         with located(op.location), np.errstate(all="ignore"):
             results = function(*arrays)
-        whole = [np.broadcast_to(result, (rows, *result.shape[1:])) for result in results]
-        return [Buffer(np.ascontiguousarray(result), result_map) for result in whole]
+        return [np.broadcast_to(result, (rows, *result.shape[1:])) for result in results]
+
+    @recordable
+    def run(work: Work, operands: Sequence[Buffer], devices: int) -> list[Buffer]:
+        maps = [operand.map for operand in operands] + [distinct(devices)] * has_effect
+        result_map, rows, tables = join(tuple(maps), devices)
+        return [Buffer(data, result_map) for data in work.results(compute, operands, tables, rows)]
 
     return run

@@ -6,7 +6,7 @@ would pack the weight less often, but its rounding would depend on how many devi
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -51,8 +51,9 @@ class Multiplier:
             strides = tuple(access.strides[loop] * itemsize for loop in loops)
             self.layouts.append((shape, strides, access.offset * itemsize))
 
-    def __call__(self, arrays: Sequence[Array], tables: Sequence[RowMap]) -> None:
-        """`arrays` are the left operand, the right operand and the result, each with its rows."""
+    def views(self, arrays: Sequence[Array], tables: Sequence[RowMap]) -> Iterator[list[Array]]:
+        """The arguments of each `np.matmul`. `arrays` are the left operand, the right operand and
+        the result, each with its rows."""
         for lattice in _lattices(*tables):
             views = []
             for array, (shape, strides, offset), (first, down, across) in zip(
@@ -61,4 +62,4 @@ class Multiplier:
                 row = array.nbytes // len(array)
                 shape, strides = lattice.shape + shape, (down * row, across * row, *strides)
                 views.append(np.ndarray(shape, array.dtype, array, first * row + offset, strides))
-            np.matmul(*views)
+            yield views

@@ -15,6 +15,7 @@ from collsim.ir import Array, DType, Region
 from collsim.ir.dtypes import PRED
 from collsim.kernels.buffer import row_map, uniform
 from collsim.kernels.reference import NumpyNest
+from collsim.kernels.work import Work
 from collsim.lower.body import COMMUTATIVE, Body, BodyBuilder, body_of, part_types
 from collsim.lower.nest import Access, Nest
 from collsim.lower.scalarise import scalarise
@@ -79,7 +80,7 @@ class Reducer:
             if len(self.body.results) > 1:
                 out.reshape(1, -1)[...] = result
 
-    def try_fold(self, source: Array, members: Array, out: Array) -> bool:
+    def try_fold(self, source: Array, members: Array, out: Array, work: Work) -> bool:
         """Make `out[g]` the left-to-right fold of the rows `members[g]` of `source`, in one pass of
         native code. Returns False, having done nothing, if that is not wanted or would not pay."""
         is_small = members.shape[1] * out.size < 2 * _NATIVE_FROM
@@ -87,11 +88,11 @@ class Reducer:
             return False
         if members.shape[1] < 2 or not (source.flags.c_contiguous and out.flags.c_contiguous):
             return False
-        out[...] = source[members[:, 0]]
+        work.take_rows(source, members[:, 0], out)
         later = row_map(members[:, 1:].ravel())
         totals = row_map(np.arange(len(members)).repeat(members.shape[1] - 1))
         for kernel in _compiled(self.body, self.dtype, out[0].size):
-            kernel([out, source, out], [totals, later, totals], later.devices)
+            work.do(kernel, [out, source, out], [totals, later, totals], later.devices)
         return True
 
     def combine_native(self, left: Array, right: Array, out: Array) -> None:

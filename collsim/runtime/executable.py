@@ -27,6 +27,7 @@ from collsim.runtime.machine import Machine
 from collsim.runtime.overtime import TimeLimit
 from collsim.runtime.plan import make_plan
 from collsim.runtime.rendezvous import Rendezvous
+from collsim.runtime.replay import Replay, can_replay
 from collsim.runtime.results import Execution, Progress
 from collsim.runtime.scheduler import Places, Scheduler
 from collsim.runtime.tally import control_passes, ragged_sizes, summarise
@@ -91,11 +92,15 @@ class Executable:
         places, rendezvous = Places(self._plan), Rendezvous(self._plan, self.grid.size)
         threads = max(int(world.link.cores), 1) if world.link else len(host.usable_cores())
         limit = TimeLimit(self.max_seconds) if self.max_seconds else None
+        blocks = self._plan.blocks
+        is_worth_replay = self.repeat > 2 and all(map(can_replay, blocks))
+        replay = Replay(range(len(blocks)), inputs) if is_worth_replay else None
         with host.retained_memory(), host.blas_threads(threads), np.errstate(all="ignore"):
             for step in range(self.repeat):
                 outcome: list[Buffer] | DeadlockError = []  # frees the last step's outputs
                 with world.agree():
-                    machine = self._machine(step, progress, feeds or Feeds(), limit)
+                    replay = None if replay and replay.is_given_up else replay
+                    machine = self._machine(step, progress, feeds or Feeds(), limit, replay)
                     if limit and limit.is_over:
                         raise limit.error()
                     machine.tick(0)
@@ -120,7 +125,12 @@ class Executable:
         return control_passes(self._body, self._plan, self._passes, self.world)
 
     def _machine(
-        self, step: int, progress: Progress | None, feeds: Feeds, limit: TimeLimit | None
+        self,
+        step: int,
+        progress: Progress | None,
+        feeds: Feeds,
+        limit: TimeLimit | None,
+        replay: Replay | None,
     ) -> Machine:
         link, queues = self.world.link, Queues(feeds, self.grid.size)
         for collective in self._plan.ragged:
@@ -132,7 +142,8 @@ class Executable:
             if progress:
                 progress(step, iterations)
 
-        return Machine(self._plan, self.grid, self._party, link or NoWire(), queues, tick, limit)
+        wire = link or NoWire()
+        return Machine(self._plan, self.grid, self._party, wire, queues, tick, limit, replay)
 
     def _prepared(
         self, machine: Machine, places: Places, rendezvous: Rendezvous, inputs: Sequence[Buffer]

@@ -6,13 +6,19 @@ import json
 import traceback
 
 from collsim import errors
-from collsim.errors import CollsimError, Location, ResourceError, SourceFile
+from collsim.errors import CollsimError, Invalid, Location, ResourceError, SourceFile
 
 
 class Interrupted(CollsimError):
     """The user pressed Ctrl-C."""
 
     exit_code = 130
+
+
+class Stopped(Interrupted):
+    """A rank got a signal to end, as from a scheduler."""
+
+    exit_code = ResourceError.exit_code
 
 
 class PeerFailed(BaseException):
@@ -24,6 +30,7 @@ _KINDS = (
     errors.InputError,
     errors.DeadlockError,
     ResourceError,
+    Stopped,
     Interrupted,
     CollsimError,
 )
@@ -37,9 +44,15 @@ def out_of_memory(error: MemoryError, location: Location | None = None) -> Resou
     )
 
 
+def placed(error: Invalid | MemoryError, location: Location) -> CollsimError:
+    return error.at(location) if isinstance(error, Invalid) else out_of_memory(error, location)
+
+
 def explained(error: BaseException) -> CollsimError:
     if isinstance(error, CollsimError):
         return error
+    if isinstance(error, errors.Signalled):
+        return Stopped(str(error))
     if isinstance(error, KeyboardInterrupt):
         return Interrupted("interrupted")
     if isinstance(error, MemoryError):

@@ -11,17 +11,19 @@ from collsim.collectives.devices import Groups, Pairs, Party
 from collsim.collectives.wire import Wire
 from collsim.dialects import mhlo
 from collsim.errors import Invalid, located
-from collsim.ir import Grid
+from collsim.ir import Array, Grid, Op
 from collsim.kernels.buffer import Buffer, row_map
 from collsim.kernels.dynamic import Metered
 from collsim.runtime.cohorts import Cohort
-from collsim.runtime.failures import out_of_memory
+from collsim.runtime.failures import placed
 from collsim.runtime.feeds import Queues
 from collsim.runtime.overtime import RunningLoop, TimeLimit
 from collsim.runtime.plan import Block, Branch, Diverge, Feed, Identify, Jump, Meet, Plan, Wait
+from collsim.runtime.replay import Replay, can_replay
 from collsim.runtime.tally import Counts
 
 _SECONDS_PER_TICK = 0.1
+HOT_LAPS = 16  # from which a loop is worth recording
 
 
 class Machine:
@@ -36,7 +38,10 @@ class Machine:
         queues: Queues,
         tick: Callable[[int], None],
         limit: TimeLimit | None,
+        replay: Replay | None,
     ) -> None:
+        """`replay` is that of the whole plan."""
+        self._replay = replay
         self.blocks = plan.blocks
         self.grid = grid
         self.party = party
@@ -45,13 +50,15 @@ class Machine:
         self.tick = tick
         self.limit = limit
         self._entered_at: dict[int, float] = {}  # by the loop's body
+        self._laps: dict[int, int] = {}  # likewise, of all cohorts since one entered it
+        self._identities: dict[Op, Buffer] = {}
         own = party.placement.block(party.rank)
         self.passes = Counts(len(plan.flops), own)
         self.passes_at_entry = Counts(len(plan.flops), own)
         self.in_step = True  # all devices of the grid will reach the same collective next
         self.has_detached = False  # some collective has gone on in the background
         self._single_flop = len(plan.flops) - 1
-        self._iterations = 0
+        self.iterations = 0
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -61,40 +68,28 @@ class Machine:
         """Returns the parts if the cohort splits, and None if it has looped for long enough that
         others should have a turn. Otherwise, it has stopped at a block's exit."""
         slots, count = cohort.slots, len(cohort.devices)
+        replay, self._replay = self._replay, None
         while True:
-            block = self.blocks[cohort.block]
-            if block.begins is not None:
-                self.passes.add(block.begins, cohort.devices)
-            if block.enters is not None:
-                self.passes_at_entry.copy(self.passes, block.enters, cohort.devices)
-                self._entered_at[block.enters] = time.monotonic()
-            for kernel, operands, results, dead, op in block.steps:
-                try:
-                    values = kernel([slots[slot] for slot in operands], count)
-                except Invalid as invalid:
-                    raise invalid.at(op.location) from None
-                except MemoryError as error:
-                    raise out_of_memory(error, op.location) from None
-                if isinstance(kernel, Metered):
-                    self.passes.add(self._single_flop, cohort.devices, kernel.flops)
-                for index, slot in enumerate(results):
-                    slots[slot] = values[index]
-                for slot in dead:
-                    slots[slot] = None
-            values = ()
+            if replay:
+                replay.run(self, cohort)
+                block, replay = self.blocks[cohort.block], None
+            else:
+                self._run_steps(block := self.blocks[cohort.block], cohort, count)
             exit_ = block.exit
             if isinstance(exit_, Jump):
-                is_backward, cohort.block = exit_.target <= cohort.block, exit_.target
-                self._iterations += is_backward
-                if is_backward and self._tick_if_due(cohort) and not self.in_step:
-                    return None
+                span, cohort.block = range(exit_.target, cohort.block + 1), exit_.target
+                if span:  # it goes back
+                    self.iterations += 1
+                    if self.tick_if_due(cohort) and not self.in_step:
+                        return None
+                    replay = self._replay_if_hot(span)
             elif type(exit_) is Meet and self.in_step:
                 self.meet_in_step(cohort, exit_)
             elif isinstance(exit_, Branch):
                 if parts := self._branch(cohort, block, exit_):
                     return parts
             elif isinstance(exit_, Identify):
-                slots[exit_.result] = self._identities(cohort, exit_)
+                slots[exit_.result] = self.identities(cohort, exit_)
                 cohort.block += 1
             elif isinstance(exit_, Diverge):
                 self.in_step = False
@@ -106,6 +101,36 @@ class Machine:
             else:
                 return []
 
+    def _run_steps(self, block: Block, cohort: Cohort, count: int) -> None:
+        slots = cohort.slots
+        self.count(block, cohort)
+        for kernel, operands, results, dead, op in block.steps:
+            try:
+                values = kernel([slots[slot] for slot in operands], count)
+            except (Invalid, MemoryError) as error:
+                raise placed(error, op.location) from None
+            if isinstance(kernel, Metered):
+                self.passes.add(self._single_flop, cohort.devices, kernel.flops)
+            for index, slot in enumerate(results):
+                slots[slot] = values[index]
+            for slot in dead:
+                slots[slot] = None
+
+    def count(self, block: Block, cohort: Cohort) -> None:
+        if block.begins is not None:
+            self.passes.add(block.begins, cohort.devices)
+        if block.enters is not None:
+            self.passes_at_entry.copy(self.passes, block.enters, cohort.devices)
+            self._entered_at[block.enters] = time.monotonic()
+            self._laps[block.enters] = 0
+
+    def _replay_if_hot(self, loop: range) -> Replay | None:
+        """A loop whose replay has been given up is tried again ever more seldom."""
+        blocks, (_, body) = self.blocks, self.blocks[loop.start].loops[-1]
+        laps = self._laps[body] = self._laps[body] + 1
+        is_due = laps >= HOT_LAPS and not laps & laps - 1 and self.in_step
+        return Replay(loop) if is_due and all(can_replay(blocks[at]) for at in loop) else None
+
     def meet_in_step(self, cohort: Cohort, meet: Meet) -> None:
         operands = [cohort.slots[slot] for slot in meet.operands]
         results = self.communicate(meet, operands, meet.collective.peers, self.party)
@@ -114,20 +139,23 @@ class Machine:
         self.leave(cohort, meet)
 
     def communicate(
-        self, meet: Meet, operands: Sequence[Buffer], peers: Groups | Pairs, party: Party
+        self,
+        meet: Meet,
+        operands: Sequence[Buffer],
+        peers: Groups | Pairs,
+        party: Party,
+        wire: Wire | None = None,
     ) -> Sequence[Buffer]:
         try:
-            return meet.collective.run(operands, peers, party, self.wire)  # type: ignore[arg-type]
-        except Invalid as invalid:
-            raise invalid.at(meet.collective.op.location) from None
-        except MemoryError as error:
-            raise out_of_memory(error, meet.collective.op.location) from None
+            return meet.collective.run(operands, peers, party, wire or self.wire)  # type: ignore[arg-type]
+        except (Invalid, MemoryError) as error:
+            raise placed(error, meet.collective.op.location) from None
 
     def leave(self, cohort: Cohort, stop: Meet | Wait | Feed) -> None:
         for slot in stop.dead:
             cohort.slots[slot] = None
         cohort.block += 1
-        self._tick_if_due(cohort)
+        self.tick_if_due(cohort)
 
     def _feed(self, cohort: Cohort, feed: Feed) -> None:
         operands = [cohort.slots[slot] for slot in feed.operands]
@@ -138,34 +166,31 @@ class Machine:
         self.leave(cohort, feed)
 
     def _branch(self, cohort: Cohort, block: Block, branch: Branch) -> list[Cohort]:
-        selector, last = cohort.slots[branch.selector], len(branch.targets) - 1
+        selector = cohort.slots[branch.selector]
         for slot in branch.dead:
             cohort.slots[slot] = None
-        if selector.map.is_uniform:
-            choice = selector.data.item(0)
-            cohort.block = branch.targets[choice if 0 <= choice < last else last]
+        if (target := branch.common_target(selector)) >= 0:
+            cohort.block = target
             return []
-        choices = selector.expanded().astype(np.int64)
-        choices[(choices < 0) | (choices > last)] = last
+        choices = branch.choices(selector)
         taken = np.unique(choices).tolist()
-        if len(taken) == 1:
-            cohort.block = branch.targets[taken[0]]
-            return []
         parts = cohort.split([choices == choice for choice in taken], block.floor)
         for part, choice in zip(parts, taken, strict=True):
             part.block = branch.targets[choice]
         return parts
 
-    def _identities(self, cohort: Cohort, identify: Identify) -> Buffer:
-        replicas, partitions = np.divmod(cohort.devices, self.grid.partitions)
-        ids = replicas if identify.op.definition is mhlo.replica_id else partitions
-        values, rows = np.unique(ids, return_inverse=True)
-        return Buffer(values.astype(identify.op.result.dtype.numpy), row_map(rows))
+    def identities(self, cohort: Cohort, identify: Identify) -> Buffer:
+        """Always the same buffer for all of the rank's devices, since replay goes by addresses."""
+        if len(cohort.devices) == len(self.party.devices):
+            if identify.op not in self._identities:
+                self._identities[identify.op] = _identities(cohort.devices, identify.op, self.grid)
+            return self._identities[identify.op]
+        return _identities(cohort.devices, identify.op, self.grid)
 
-    def _tick_if_due(self, cohort: Cohort) -> bool:
+    def tick_if_due(self, cohort: Cohort) -> bool:
         if time.monotonic() <= self._next_tick:
             return False
-        self.tick(self._iterations)
+        self.tick(self.iterations)
         if self.limit and self.limit.is_over:
             raise self.limit.error(cohort.devices.item(0), self._running_loops(cohort))
         self.restart_clock()
@@ -182,3 +207,10 @@ class Machine:
             )
             for op, body in self.blocks[cohort.block].loops
         ]
+
+
+def _identities(devices: Array, op: Op, grid: Grid) -> Buffer:
+    replicas, partitions = np.divmod(devices, grid.partitions)
+    ids = replicas if op.definition is mhlo.replica_id else partitions
+    values, rows = np.unique(ids, return_inverse=True)
+    return Buffer(values.astype(op.result.dtype.numpy), row_map(rows))

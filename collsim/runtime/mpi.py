@@ -20,6 +20,7 @@ from mpi4py import MPI
 from collsim.collectives.wire import Reducer
 from collsim.errors import CollsimError, InputError, ResourceError
 from collsim.ir import Array, DType
+from collsim.kernels.work import AT_ONCE
 from collsim.runtime import host
 from collsim.runtime.failures import PeerFailed
 
@@ -133,6 +134,8 @@ class Circle:
 
 class Link:
     """Data travels on one copy of the user's communicator, and news of failure on another."""
+
+    work = AT_ONCE
 
     def __init__(self, comm: MPI.Intracomm) -> None:
         self.rank: int = comm.rank

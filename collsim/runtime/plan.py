@@ -10,13 +10,16 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from collsim.collectives.catalog import AnyCollective
 from collsim.collectives.slices import RaggedAllToAll
 from collsim.collectives.transfers import POSTS
 from collsim.dialects import mhlo, scf
-from collsim.ir import Op, Region, Trait, Value
+from collsim.ir import Array, Op, Region, Trait, Value
 from collsim.kernels import Kernel
 from collsim.kernels.buffer import Buffer
+from collsim.kernels.work import Work, recordable
 from collsim.runtime.feeds import FEEDS
 from collsim.runtime.pairing import starts_of_dones
 from collsim.runtime.uniformity import CONTROL_FLOW
@@ -44,6 +47,20 @@ class Branch:
     selector: int
     targets: list[int]
     dead: Slots
+
+    def common_target(self, selector: Buffer) -> int:
+        """-1 if the devices disagree."""
+        last = len(self.targets) - 1
+        if selector.map.is_uniform:
+            choice = selector.data.item(0)
+            return self.targets[choice if 0 <= choice < last else last]
+        choices = self.choices(selector)
+        return self.targets[choices[0]] if (choices == choices[0]).all() else -1
+
+    def choices(self, selector: Buffer) -> Array:
+        choices, last = selector.expanded().astype(np.int64), len(self.targets) - 1
+        choices[(choices < 0) | (choices > last)] = last
+        return choices
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,7 +182,8 @@ def make_plan(
     return Plan(planner.blocks, planner.slot_count, flops, planner.regions)
 
 
-def _identity(operands: Sequence[Buffer], devices: int) -> Sequence[Buffer]:
+@recordable
+def _identity(work: Work, operands: Sequence[Buffer], devices: int) -> Sequence[Buffer]:
     return operands
 
 

@@ -12,7 +12,10 @@ from collsim.collectives.wire import NoWire
 from collsim.dialects import mhlo
 from collsim.errors import InputError, Invalid
 from collsim.ir import Builder, DType, Grid, ReplicaGroups, TensorType, dtypes
+from collsim.kernels.buffer import Buffer
 from collsim.runtime import World
+from collsim.runtime.pool import Pool
+from collsim.runtime.tape import Tape, TapedWire
 
 SEEDS = range(40)
 
@@ -40,7 +43,7 @@ class Reducer:
     def with_one_nan(self):
         return self
 
-    def try_fold(self, source, members, out):
+    def try_fold(self, source, members, out, work):
         return False
 
 
@@ -128,8 +131,11 @@ class Case:
             collective = catalog.prepare(op, grid, lambda _: reducer)
             operands = [world.scatter(x.copy(), type_of(x), grid) for x in inputs]
             if own := world.devices(grid):
-                results = collective.run(operands, collective.peers, party, world.link or NoWire())
-                pairs = zip([*results, *operands], [*expected, *inputs], strict=True)
+                wire = world.link or NoWire()
+                results = collective.run(operands, collective.peers, party, wire)
+                pairs = [*zip([*results, *operands], [*expected, *inputs], strict=True)]
+                if collective.is_recordable:
+                    pairs += zip(replayed(collective, operands, party, wire), expected, strict=True)
                 for buffer, values in pairs:
                     assert buffer.data.flags.c_contiguous
                     assert buffer.data.dtype == values.dtype
@@ -138,6 +144,17 @@ class Case:
                     assert buffer.expanded().tobytes() == wanted.tobytes()
                 return results
         return None
+
+
+def replayed(collective, operands, party, wire):
+    """Recorded on zeros, and done again once the operands are in their place."""
+    blanks, tape = [Buffer(np.zeros_like(x.data), x.map) for x in operands], Tape(Pool())
+    results = collective.run(blanks, collective.peers, party, TapedWire(wire, tape))
+    for blank, operand in zip(blanks, operands, strict=True):
+        blank.data[...] = operand.data
+    for action in tape.actions:
+        action()
+    return results
 
 
 def type_of(values):

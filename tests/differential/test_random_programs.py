@@ -6,6 +6,7 @@ sums are exact in any order and the comparison needs no tolerance.
 
 import os
 import random
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -165,20 +166,27 @@ class Generator:
         return function
 
 
-def check(function, arguments, mesh):
+@pytest.fixture
+def check(request):
+    return partial(compare_with_xla, lambda: request.getfixturevalue("replaying"))
+
+
+def compare_with_xla(start_replaying, function, arguments, mesh):
     compiled = function.lower(*arguments).compile(QUICK_CODE)
     expected = []
     for result in compiled(*arguments):
         shards = {shard.device: shard.data for shard in result.addressable_shards}
         expected.append(np.stack([shards[device] for device in mesh.devices.flat]))
-    for engine in ENGINES:
+    for turn, engine in enumerate(ENGINES * 2):
+        if turn == len(ENGINES):
+            start_replaying()
         outputs = collsim.run(compiled, arguments, engine=engine).outputs
         for ours, theirs in zip(outputs, expected, strict=True):
             np.testing.assert_array_equal(ours, theirs, err_msg=engine, strict=True)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_function_that_xla_partitions(seed):
+def test_a_function_that_xla_partitions(seed, check):
     make = Generator(seed)
     function = make.function([make.local_step, make.resharding_step, make.loop_of(make.local_step)])
     arguments = [make.array(make.sharding()) for _ in range(3)]
@@ -187,7 +195,7 @@ def test_a_function_that_xla_partitions(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_function_with_its_own_collectives(seed):
+def test_a_function_with_its_own_collectives(seed, check):
     make = Generator(f"manual {seed}")
     collective = make.collective_step
     kinds = [make.local_step, collective, collective, make.divergent_step, make.loop_of(collective)]

@@ -6,7 +6,7 @@ import ctypes
 import hashlib
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 
 import llvmlite.binding as llvm
 import msgspec
@@ -15,8 +15,9 @@ from collsim.ir import Array
 from collsim.kernels.buffer import RowMap
 from collsim.kernels.llvm.cache import KernelCache
 from collsim.kernels.llvm.loops import write_kernel
-from collsim.kernels.llvm.schedule import Schedule, kernel_arguments, schedule
+from collsim.kernels.llvm.schedule import Schedule, buffers_of, kernel_arguments, schedule
 from collsim.kernels.team import Team
+from collsim.kernels.work import Action
 from collsim.lower.nest import Nest
 
 _Function = Callable[[bytes, bytes], None]
@@ -75,17 +76,30 @@ def _compiler() -> _Compiler:
     return _Compiler()
 
 
+class _Call(partial[None]):
+    held: object  # what its addresses point to
+
+
 class NativeNest:
-    def __init__(self, function: _Function, arguments: Sequence[int]) -> None:
+    def __init__(self, function: _Function, arguments: Sequence[int], buffers: list[int]) -> None:
         self.function = function
         self.arguments = struct.pack(f"{len(arguments)}q", *arguments)
+        self.buffers = buffers
 
     def __call__(self, arrays: Sequence[Array], tables: Sequence[RowMap], rows: int) -> None:
         """Row r of the work uses row `tables[i].rows[r]` of `arrays[i]`."""
+        self.function(self.arguments, self._record(arrays, tables, rows))
+
+    def bound(self, arrays: Sequence[Array], tables: Sequence[RowMap], rows: int) -> Action:
+        call = _Call(self.function, self.arguments, self._record(arrays, tables, rows))
+        call.held = arrays, tables
+        return call
+
+    def _record(self, arrays: Sequence[Array], tables: Sequence[RowMap], rows: int) -> bytes:
         call = [rows]
-        for array, table in zip(arrays, tables, strict=True):
-            call += id(array), table.address
-        self.function(self.arguments, struct.pack(f"{len(call)}q", *call))
+        for buffer in self.buffers:
+            call += id(arrays[buffer]), tables[buffer].address
+        return struct.pack(f"{len(call)}q", *call)
 
 
 def compile_nests(
@@ -105,4 +119,5 @@ def compile_for_any_extents(typical: Nest) -> Callable[[Nest], NativeNest]:
 
 
 def _bound(nest: Nest, plan: Schedule, order: list[int]) -> NativeNest:
-    return NativeNest(_compiler().functions[plan], kernel_arguments(nest, plan, order))
+    arguments = kernel_arguments(nest, plan, order)
+    return NativeNest(_compiler().functions[plan], arguments, buffers_of(nest))

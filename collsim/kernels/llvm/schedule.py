@@ -56,12 +56,18 @@ def schedule(nest: Nest, *, vectorise: bool = True) -> tuple[Schedule, list[int]
 
     first = len(nest.extents) - nest.reductions
     is_blocked = regroups and math.prod(nest.extents[first:]) > _longest_sum(nest, vector, lanes)
+    numbers: dict[int | None, int] = {buffer: at for at, buffer in enumerate(buffers_of(nest))}
     accesses = [
-        Access(access.buffer, tuple(s if s in (0, 1) else ANY_STRIDE for s in access.strides))
-        for access in nest.accesses
+        Access(numbers.get(a.buffer), tuple(s if s in (0, 1) else ANY_STRIDE for s in a.strides))
+        for a in nest.accesses
     ]
     abstract = replace(nest, extents=(0,) * len(nest.extents), accesses=tuple(accesses))
     return Schedule(abstract, vector, lanes, bool(nest.extents[vector] % lanes), is_blocked), order
+
+
+def buffers_of(nest: Nest) -> list[int]:
+    """A kernel is given only these, in this order, so the pieces of a concatenate share one."""
+    return list(dict.fromkeys(a.buffer for a in nest.accesses if a.buffer is not None))
 
 
 def kernel_arguments(nest: Nest, plan: Schedule, order: list[int]) -> list[int]:

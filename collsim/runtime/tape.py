@@ -1,0 +1,78 @@
+"""Work and a wire that note down what they do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from collsim.collectives.wire import Circle, Reducer, Wire
+from collsim.ir import Array
+from collsim.kernels.work import Action, Work
+from collsim.runtime.pool import Pool
+
+
+class Tape(Work):
+    """A callable with a method `bound` is asked for an action that has its arguments worked in."""
+
+    is_recorded = True
+
+    def __init__(self, pool: Pool) -> None:
+        self.empty, self.do = pool.empty, self._do
+        self.actions: list[Action] = []
+
+    def _do(self, function: Callable[..., object], *arguments: Any) -> None:
+        bind = getattr(function, "bound", None)
+        self.actions.append(bind(*arguments) if bind else partial(function, *arguments))
+        self.actions[-1]()
+
+    def results(self, function: Callable[..., Sequence[Array]], *arguments: Any) -> list[Array]:
+        first = function(*arguments)
+        kept = [self.empty(array.shape, array.dtype) for array in first]
+
+        def keep(arrays: Sequence[Array]) -> None:
+            for target, array in zip(kept, arrays, strict=True):
+                target[...] = array
+
+        keep(first)
+        self.actions.append(lambda: keep(function(*arguments)))
+        return kept
+
+
+class TapedWire:
+    def __init__(self, wire: Wire, tape: Tape) -> None:
+        self.wire = wire
+        self.work: Work = tape
+        self.is_busy = False
+
+    def start(self, transfer: Callable[..., None], *arguments: object) -> None:
+        self.is_busy = True
+        self.work.do(transfer, *arguments)
+
+    def send(self, array: Array, rank: int) -> None:
+        self.start(self.wire.send, array, rank)
+
+    def receive(self, array: Array, rank: int) -> None:
+        self.start(self.wire.receive, array, rank)
+
+    def circle(self, ranks: tuple[int, ...]) -> Circle:
+        return _TapedCircle(self, self.wire.circle(ranks))
+
+    def wait(self) -> None:
+        if self.is_busy:
+            self.is_busy = False
+            self.work.do(self.wire.wait)
+
+
+class _TapedCircle:
+    def __init__(self, wire: TapedWire, circle: Circle) -> None:
+        self.wire = wire
+        self.circle = circle
+
+    def all_reduce(self, source: Array | None, target: Array, reducer: Reducer) -> None:
+        self.wire.start(self.circle.all_reduce, source, target, reducer)
+
+    def reduce_scatter(
+        self, source: Array, target: Array, counts: Sequence[int], reducer: Reducer
+    ) -> None:
+        self.wire.start(self.circle.reduce_scatter, source, target, counts, reducer)

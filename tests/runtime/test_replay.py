@@ -1,0 +1,221 @@
+"""Blocks that are recorded and repeated give what they give when run afresh."""
+
+import random
+import tracemalloc
+
+import numpy as np
+import pytest
+from runtime.programs import hlo_text, model, random_program
+
+import collsim
+from collsim.runtime import machine, replay
+
+DEVICES, WIDTH = 4, 6
+ROW = f"u32[{WIDTH}]"
+PLUS = "plus {\n a = u32[] parameter(0)\n b = u32[] parameter(1)\n ROOT c = u32[] add(a, b)\n}"
+
+
+def loop(name, types, lines, results, trips):
+    """A condition and a body, in which the counter is `i` and the carried values are c0, c1, ..."""
+    state = f"(s32[], {', '.join(types)})"
+    head = f"state = {state} parameter(0)\n i = s32[] get-tuple-element(state), index=0\n"
+    carried = [
+        f"c{at} = {t} get-tuple-element(state), index={at + 1}" for at, t in enumerate(types)
+    ]
+    ends = ["one = s32[] constant(1)", "next = s32[] add(i, one)"]
+    body = "\n".join(
+        [*carried, *ends, *lines, f"ROOT out = {state} tuple(next, {', '.join(results)})"]
+    )
+    test = f"n = s32[] constant({trips})\n ROOT go = pred[] compare(i, n), direction=LT"
+    return f"{name}_more {{\n{head}{test}\n}}\n{name} {{\n{head}{body}\n}}\n"
+
+
+def module(computations, name, types, starts, devices=DEVICES):
+    """It runs the loop `name` on `starts`, which are its parameters p0, p1, ... or `zeros`."""
+    state, count = f"(s32[], {', '.join(types)})", len(types)
+    lines = [f"p{at} = {type_} parameter({at})" for at, type_ in enumerate(types)]
+    return collsim.parse(
+        f"HloModule m, replica_count={devices}\n{PLUS}\n{computations}\nENTRY main {{\n"
+        + "\n".join(lines)
+        + f"\n zero = s32[] constant(0)\n start = {state} tuple(zero, {', '.join(starts[:count])})"
+        + f"\n ROOT end = {state} while(start), condition={name}_more, body={name}\n}}"
+    )
+
+
+def _overwrite(x, y, i):
+    result = x.copy()
+    result[:, min(i % 8, WIDTH - 1)] = y[:, 0]
+    return result
+
+
+# The lines that make `{r}` from `{x}` and `{y}`, and the same on arrays of all devices.
+STEPS = [
+    ("{r} = ROW add({x}, {y})", lambda x, y, i: x + y),
+    ("{r} = ROW xor({x}, me)", lambda x, y, i: x ^ np.arange(DEVICES, dtype=np.uint32)[:, None]),
+    ("{r} = ROW add({x}, lap)", lambda x, y, i: x + np.uint32(i)),
+    ("{r} = ROW reverse({x}), dimensions={{0}}", lambda x, y, i: x[:, ::-1]),
+    ("{r} = ROW sort({x}), dimensions={{0}}, to_apply=less", lambda x, y, i: np.sort(x)),
+    (
+        "{r} = ROW all-reduce({x}), replica_groups={{}}, to_apply=plus",
+        lambda x, y, i: np.tile(x.sum(0, dtype=x.dtype), (DEVICES, 1)),
+    ),
+    (
+        "{r} = ROW collective-permute({x}), source_target_pairs={{{{0,1}},{{1,2}},{{2,3}}}}",
+        lambda x, y, i: np.vstack([0 * x[:1], x[:-1]]),
+    ),
+    (
+        "{r}.1 = u32[1] slice({y}), slice={{[0:1]}}\n"
+        "{r} = ROW dynamic-update-slice({x}, {r}.1, at)",
+        _overwrite,
+    ),
+    (
+        "{r} = ROW conditional(odd, {x}, {y}), true_computation=same, false_computation=twice",
+        lambda x, y, i: x if i % 2 else y + y,
+    ),
+    (
+        "{r}.0 = s32[] constant(0)\n {r}.1 = (s32[], ROW, ROW) tuple({r}.0, {x}, {y})\n"
+        "{r}.2 = (s32[], ROW, ROW) while({r}.1), condition=fibonacci_more, body=fibonacci\n"
+        "{r} = ROW get-tuple-element({r}.2), index=2",
+        lambda x, y, i: 2 * x + 3 * y,
+    ),
+]
+HELPERS = f"""
+less {{\n a = u32[] parameter(0)\n b = u32[] parameter(1)
+ ROOT c = pred[] compare(a, b), direction=LT\n}}
+same {{\n ROOT a = {ROW} parameter(0)\n}}
+twice {{\n a = {ROW} parameter(0)\n ROOT b = {ROW} add(a, a)\n}}
+""" + loop("fibonacci", [ROW] * 2, [f"sum = {ROW} add(c0, c1)"], ["c1", "sum"], 3)
+GIVEN = f"""id = u32[] replica-id()
+me = {ROW} broadcast(id), dimensions={{}}
+unsigned = u32[] convert(i)
+lap = {ROW} broadcast(unsigned), dimensions={{}}
+seven = s32[] constant(7)
+at = s32[] and(i, seven)
+low = s32[] and(i, one)
+odd = pred[] compare(low, one), direction=EQ"""
+
+
+def random_loop(seed, trips):
+    """The body hands on any of its values in any place, so that they swap, repeat and die."""
+    draw, count = random.Random(seed), random.Random(seed).randint(1, 4)
+    names, lines, steps = [f"c{at}" for at in range(count)], [GIVEN], []
+    for number in range(draw.randint(1, 7)):
+        text, compute = draw.choice(STEPS)
+        x, y = (draw.randrange(len(names)) for _ in range(2))
+        lines.append(text.replace("ROW", ROW).format(r=f"v{number}", x=names[x], y=names[y]))
+        steps.append((compute, x, y))
+        names.append(f"v{number}")
+    handed = [len(names) - 1, *(draw.randrange(len(names)) for _ in range(count - 1))]
+    draw.shuffle(handed)
+    body = loop("step", [ROW] * count, lines, [names[at] for at in handed], trips)
+    program = module(HELPERS + body, "step", [ROW] * count, [f"p{at}" for at in range(count)])
+
+    rng = np.random.default_rng(seed)
+    rows = [draw.choice([1, DEVICES]) for _ in range(count)]
+    inputs = [
+        np.resize(rng.integers(99, size=(n, WIDTH), dtype="u4"), (DEVICES, WIDTH)) for n in rows
+    ]
+    values = inputs
+    for i in range(trips):
+        values = list(values)
+        for compute, x, y in steps:
+            values.append(compute(values[x], values[y], i))
+        values = [values[at] for at in handed]
+    return program, inputs, values
+
+
+@pytest.fixture(params=["alone", pytest.param("all-ranks", marks=pytest.mark.mpi)])
+def ranks(request):
+    return {} if request.param == "alone" else {"comm": request.getfixturevalue("comm")}
+
+
+def check(ranks, program, inputs, expected, **options):
+    result = collsim.run(program, [x.copy() for x in inputs], **options, **ranks)
+    if not ranks or not ranks["comm"].rank:
+        np.testing.assert_array_equal(result.outputs[1:], expected)
+    return result
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_long_loop(ranks, seed):
+    check(ranks, *random_loop(seed, 45 + seed % 4), engine=["reference", "jit"][seed % 2])
+
+
+@pytest.mark.parametrize("seed", range(40, 70))
+def test_a_whole_program(ranks, seed, replaying):
+    check(ranks, *random_loop(seed, seed % 9), engine=["reference", "jit"][seed % 2])
+
+
+@pytest.mark.parametrize("limit", ["_MOST_ACTIONS", "_MOST_STRETCHES", "_MOST_WASTED_BYTES"])
+@pytest.mark.parametrize("seed", range(10))
+def test_a_recording_can_be_given_up_anywhere(ranks, seed, limit, monkeypatch, replaying):
+    monkeypatch.setattr(replay, limit, {"_MOST_WASTED_BYTES": 30}.get(limit, 1) * seed)
+    check(ranks, *random_loop(seed, 9), engine="reference")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_loops_in_which_devices_part(ranks, seed, monkeypatch):
+    monkeypatch.setattr(machine, "HOT_LAPS", 1)
+    draw, x = random.Random(seed), np.arange(5, dtype=np.uint32)
+    trips = [draw.choice([0, 3, 4, 9]) for _ in x]
+    program = [("loop", trips, [("mix", 3)]), *random_program(draw, len(x))]
+    program = program if model(program, x.tolist()) else program[:1]
+
+    result = collsim.run(collsim.parse(hlo_text(program, len(x))), [x], **ranks)
+
+    if not ranks or not ranks["comm"].rank:
+        assert result.outputs[0].tolist() == model(program, x.tolist())
+
+
+def summing(trips, row=ROW):
+    lines = [f"sum = {row} all-reduce(c0), replica_groups={{}}, to_apply=plus"]
+    lines.append(f"mixed = {row} xor(sum, c0)")
+    return module(loop("step", [row], lines, ["mixed"], trips), "step", [row], ["p0"])
+
+
+@pytest.mark.parametrize("repeat", [1, 4])
+def test_a_loop_is_recorded_a_few_times_and_counted_every_time(repeat, monkeypatch):
+    record, recorded = replay.Replay._record, []
+    monkeypatch.setattr(replay.Replay, "_record", lambda self: recorded.append(1) or record(self))
+
+    result = collsim.run(summing(500), repeat=repeat)
+
+    assert 1 < len(recorded) < 10
+    assert result.collective_bytes_per_device == 500 * WIDTH * 4
+
+
+def test_a_loop_of_large_values_keeps_little_more_memory_than_it_needs(monkeypatch):
+    def peak():
+        tracemalloc.start()
+        collsim.run(summing(20, "u32[100000]"), engine="reference")
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    peak()
+    recorded = peak()
+    monkeypatch.setattr(machine, "HOT_LAPS", 1000)
+
+    assert recorded < peak() + 2 * DEVICES * 400_000
+
+
+def test_a_plug_in_may_keep_what_it_is_given():
+    lines = [
+        f'kept = {ROW} custom-call(c0), custom_call_target="keep"',
+        f"more = {ROW} add(kept, kept)",
+    ]
+    program = module(loop("step", [ROW], lines, ["more"], 30), "step", [ROW], ["p0"], devices=1)
+    seen = []
+
+    def keep(x):
+        seen.append(x)
+        return x
+
+    collsim.run(program, [np.ones((1, WIDTH), np.uint32)], custom_calls={"keep": keep})
+
+    assert [int(x.flat[0]) for x in seen] == [1 << lap for lap in range(30)]
+
+
+def test_the_time_limit_names_a_loop_that_is_being_replayed():
+    with pytest.raises(collsim.ResourceError, match=r"(?s)%?end.*iteration"):
+        collsim.run(summing(2**31 - 1), max_seconds=0.2)
