@@ -10,13 +10,16 @@ from typing import TypeAlias
 import numpy as np
 
 from collsim.api.draws import Draws
+from collsim.api.generators import Generators
 from collsim.api.leaves import Leaf
+from collsim.collectives.routes import distinct_rows
 from collsim.errors import InputError, Invalid, Location, nearest
 from collsim.ir import Array, DType
 from collsim.kernels.buffer import Buffer, RowMap, row_map
 
 DEFAULT_STD = 0.05
 _DEFAULT_BELOW = 10
+_BATCH = 1 << 15  # elements: small rows are written many at a time
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,9 @@ class Normal:
             raise Invalid(f"`std` must be at least 0, not {self.std}")
         _check_range(leaf.tensor.dtype, self.mean, self.std)
 
-    def write(self, out: Array, leaf: Leaf, variant: int, seed: int) -> None:
+    def write(self, out: Array, leaf: Leaf, variants: Array, seed: int) -> None:
         parts = out.view(out.real.dtype)
-        _generator(seed, leaf, variant).standard_normal(dtype=parts.dtype, out=parts)
+        _generator(seed, leaf, variants).standard_normal(dtype=parts.dtype, out=parts)
         parts *= self.std
         if self.mean:
             out += self.mean
@@ -59,8 +62,8 @@ class Uniform:
             raise Invalid(f"`low` must be less than `below`, but they are {self.low} and {end}")
         _check_range(dtype, self.low, end if dtype.is_inexact else end - 1)
 
-    def write(self, out: Array, leaf: Leaf, variant: int, seed: int) -> None:
-        generator, end = _generator(seed, leaf, variant), self._end(leaf.tensor.dtype)
+    def write(self, out: Array, leaf: Leaf, variants: Array, seed: int) -> None:
+        generator, end = _generator(seed, leaf, variants), self._end(leaf.tensor.dtype)
         if leaf.tensor.dtype.is_inexact:
             parts = out.view(out.real.dtype)
             generator.random(dtype=parts.dtype, out=parts)
@@ -75,7 +78,8 @@ class Uniform:
             )
             np.minimum(parts, float(last), out=parts)
         else:
-            out[:] = generator.integers(int(self.low), int(end), out.size, out.dtype)
+            drawn = generator.integers(int(self.low), int(end), out.size, out.dtype)
+            out[:] = drawn.reshape(out.shape)
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,7 @@ class Constant:
     def check(self, leaf: Leaf) -> None:
         _check_range(leaf.tensor.dtype, self.value)
 
-    def write(self, out: Array, leaf: Leaf, variant: int, seed: int) -> None:
+    def write(self, out: Array, leaf: Leaf, variants: Array, seed: int) -> None:
         out[:] = self.value
 
 
@@ -102,15 +106,16 @@ class Iota:
         steps = (0, min(1, count - 1), count - 1) if count else ()
         _check_range(leaf.tensor.dtype, *(self.start + self.step * n for n in steps))
 
-    def write(self, out: Array, leaf: Leaf, variant: int, seed: int) -> None:
+    def write(self, out: Array, leaf: Leaf, variants: Array, seed: int) -> None:
         positions: Array
         if leaf.tiling is None or not leaf.shape:
-            positions = np.arange(variant * out.size, (variant + 1) * out.size)
+            positions = np.add.outer(variants * out.shape[1], np.arange(out.shape[1]))
         else:
-            positions = leaf.positions(variant)
+            positions = leaf.positions(variants)
         out[:] = self.start + self.step * positions
 
 
+# Each writes a row of `out` for each of `variants`.
 Fill: TypeAlias = Normal | Uniform | Constant | Iota
 
 
@@ -163,34 +168,35 @@ def _default_fill(leaf: Leaf) -> Fill:
     return Normal() if leaf.tensor.dtype.is_inexact else Uniform()
 
 
-def filled_rows(leaf: Leaf, fill: Fill, devices: Sequence[int]) -> tuple[list[int], RowMap]:
+def filled_rows(leaf: Leaf, fill: Fill, devices: range) -> tuple[Array, RowMap]:
     """The variant in each row, and the row of each of `devices`."""
-    wanted = leaf.variant_of_device[np.asarray(devices, np.int64)]
+    wanted = leaf.variant_of_device[devices.start : devices.stop]
     return rows_by_first_use(np.zeros_like(wanted) if isinstance(fill, Constant) else wanted)
 
 
-def rows_by_first_use(variants: Array) -> tuple[list[int], RowMap]:
+def rows_by_first_use(variants: Array) -> tuple[Array, RowMap]:
     """Numbered so, the runtime sees unshared rows as plain rows."""
-    row_of = {variant: row for row, variant in enumerate(dict.fromkeys(variants.tolist()))}
-    return list(row_of), row_map([row_of[variant] for variant in variants.tolist()])
+    firsts, rows = distinct_rows(variants)
+    return variants[firsts], row_map(rows)
 
 
-def filled(leaf: Leaf, fill: Fill, devices: Sequence[int], seed: int) -> Buffer:
+def filled(leaf: Leaf, fill: Fill, devices: range, seed: int) -> Buffer:
     """The values of `devices` alone, with one row for those that hold the same tile."""
     dtype = leaf.tensor.dtype
     variants, rows = filled_rows(leaf, fill, devices)
     data = np.empty((len(variants), math.prod(leaf.shape)), dtype.wide.numpy)
     if data.size:
-        for row, variant in enumerate(variants):
-            fill.write(data[row], leaf, variant, seed)
+        batch = max(_BATCH // data.shape[1], 1)
+        for at in range(0, len(data), batch):
+            fill.write(data[at : at + batch], leaf, variants[at : at + batch], seed)
     data = data.astype(dtype.numpy, copy=False).reshape(len(variants), *leaf.shape)
     return Buffer(data, rows)
 
 
-def _generator(seed: int, leaf: Leaf, variant: int) -> np.random.Generator | Draws:
+def _generator(seed: int, leaf: Leaf, variants: Array) -> Generators | Draws:
     if leaf.port.global_shape is not None:
-        return Draws([seed, leaf.index], leaf.positions(variant))
-    return np.random.Generator(np.random.PCG64([seed, leaf.index, variant]))
+        return Draws([seed, leaf.index], leaf.positions(variants).reshape(-1))
+    return Generators([int(seed), leaf.index], variants)
 
 
 def _check_range(dtype: DType, *values: int | float) -> None:

@@ -16,6 +16,7 @@ from collsim.ir import Array, DType, Grid, Port, Sharding, TensorType, Type, dty
 from collsim.ir.types import shapes_agree
 
 _TOKEN_STORAGE = TensorType((0,), dtypes.PRED)
+_BATCH = 1 << 16  # elements: small tiles are copied many at a time
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,9 +27,16 @@ class Tiling:
     tile_of_device: Array
     owner: int | None = None  # the one device whose copy counts, if there is such a device
 
-    def window(self, tile: int, shape: Sequence[int]) -> tuple[slice, ...]:
-        position = np.unravel_index(tile, self.counts) if self.counts else ()
-        return tuple(slice(at * n, (at + 1) * n) for at, n in zip(position, shape, strict=True))
+    def by_tile(self, padded: Array) -> Array:
+        """A view whose first axes pick a tile, as `index` says. It has no other axes of length 1,
+        for NumPy allows only 64 in all."""
+        lengths = [(count, n // count) for count, n in zip(self.counts, padded.shape, strict=True)]
+        axes = [(n, is_inner) for pair in lengths for is_inner, n in enumerate(pair) if n != 1]
+        order = sorted(range(len(axes)), key=lambda axis: axes[axis][1])
+        return padded.reshape([n for n, _ in axes]).transpose(order)[np.newaxis]
+
+    def index(self, tiles: Array) -> tuple[Array, ...]:
+        return np.unravel_index(tiles, (1, *(count for count in self.counts if count != 1)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,14 +132,17 @@ class Leaf:
         stated = self.port.global_shape
         return stated is not None and stated != self._padded_shape
 
-    def positions(self, tile: int) -> Array:
-        """Of a tile's elements in the flat global array. Padding repeats the last in its row."""
-        positions = np.zeros((), np.int64)
-        window = self._known_tiling().window(tile, self.shape)
-        for part, extent in zip(window, self.global_shape, strict=True):
-            indices = np.minimum(np.arange(part.start, part.stop), extent - 1)
-            positions = np.add.outer(positions * extent, indices)
-        return positions.reshape(-1)
+    def positions(self, tiles: Array) -> Array:
+        """A row for each tile: where its elements are in the flat global array. Padding repeats
+        the last in its row."""
+        counts = self._known_tiling().counts
+        places = np.unravel_index(tiles, counts) if counts else ()
+        positions = np.zeros((len(tiles), 1), np.int64)
+        for place, length, extent in zip(places, self.shape, self.global_shape, strict=True):
+            indices = np.minimum(np.add.outer(place * length, np.arange(length)), extent - 1)
+            positions = positions[:, :, np.newaxis] * extent + indices[:, np.newaxis]
+            positions = positions.reshape(len(tiles), -1)
+        return positions
 
     @cached_property
     def variant_of_device(self) -> Array:
@@ -169,21 +180,30 @@ class Leaf:
     def split(self, whole: Array) -> Array:
         """(devices, *shape). Uneven shards are padded with zeros."""
         tiling = self._known_tiling()
-        tiles = np.zeros((math.prod(tiling.counts), *self.shape), whole.dtype)
-        for tile in range(len(tiles)):
-            part = whole[tiling.window(tile, self.shape)]
-            tiles[tile, ...][tuple(map(slice, part.shape))] = part
-        if len(tiles) == 1:
-            return np.broadcast_to(tiles, (self.grid.size, *self.shape))
-        return tiles.take(tiling.tile_of_device, axis=0)
+        shape = (self.grid.size, *self.shape)
+        if not whole.size:
+            return np.zeros(shape, whole.dtype)
+        padded = whole
+        if whole.shape != self._padded_shape:
+            padded = np.zeros(self._padded_shape, whole.dtype)
+            padded[tuple(map(slice, whole.shape))] = whole
+        if math.prod(tiling.counts) == 1:
+            return np.broadcast_to(padded.copy(), shape)
+        tiles = tiling.by_tile(padded)[tiling.index(tiling.tile_of_device)]
+        return np.ascontiguousarray(tiles).reshape(shape)
 
     def join(self, per_device: Array) -> Array:
         """The global array, each tile from the first device that holds it."""
         tiling = self._known_tiling()
         whole = np.empty(self._padded_shape, per_device.dtype)
         tiles, holders = np.unique(tiling.tile_of_device, return_index=True)
-        for tile, device in zip(tiles, holders, strict=True):
-            whole[tiling.window(tile, self.shape)] = per_device[tiling.owner or device]
+        if whole.size:
+            view, batch = tiling.by_tile(whole), max(_BATCH * len(tiles) // whole.size, 1)
+            holders = np.array([tiling.owner]) if tiling.owner else holders
+            for at in range(0, len(tiles), batch):
+                index, some = tiling.index(tiles[at : at + batch]), holders[at : at + batch]
+                parts = per_device[some] if len(some) > 1 else per_device[some[0]]
+                view[index] = parts.reshape(len(some), *view.shape[len(index) :])
         return np.asarray(whole[tuple(map(slice, self.global_shape))])
 
     def _fits_globally(self, shape: tuple[int, ...]) -> bool:
@@ -232,6 +252,9 @@ def _variants(sharding: Sharding | None, grid: Grid) -> Array:
     if sharding is None or not _covers(sharding, grid):
         return np.arange(grid.size)
     kinds = ("tile",) * len(sharding.tiles) + sharding.subgroup_kinds
-    varying = [axis for axis, kind in enumerate(kinds) if kind != "replicated"]
-    _, variants = np.unique(sharding.tile_positions()[:, varying], axis=0, return_inverse=True)
-    return np.tile(variants.reshape(-1), grid.size // len(sharding.devices))
+    places, variants = sharding.tile_positions().T, np.zeros(len(sharding.devices), np.int64)
+    sizes = sharding.tiles + sharding.subgroup_sizes
+    for kind, size, place in zip(kinds, sizes, places, strict=True):
+        if kind != "replicated":
+            variants = variants * size + place
+    return np.tile(variants, grid.size // len(sharding.devices))
