@@ -13,7 +13,8 @@ from collsim.collectives.algorithms.schedule import Phase
 from collsim.collectives.devices import Groups
 from collsim.ir import Array
 from collsim.network.cluster import Cluster
-from collsim.network.sharing import drain_times, finish_times, largest
+from collsim.network.loads import Paths, loads_on, paths_of
+from collsim.network.sharing import drain_times, finish_times, largest, renumbered
 from collsim.network.strategies import Family, Stage, Strategy
 from collsim.network.topology.fat_tree import FatTree
 from collsim.network.topology.links import Routes
@@ -47,12 +48,8 @@ class Flows(NamedTuple):
 
 
 def routed(cluster: Cluster, sources: Array, targets: Array, sizes: Array, owners: Array) -> Flows:
-    links, count = cluster.topology.links, len(sources)
     routes = cluster.topology.route(sources, targets)
-    is_remote = np.zeros(count, bool)
-    is_remote[routes.flows[links.is_network[routes.links]]] = True
-    wire = np.bincount(routes.flows, links.latency[routes.links], count)
-    return Flows(routes, sizes, owners, is_remote, wire)
+    return Flows(routes, sizes, owners, *paths_of(cluster.topology, routes, len(sources)))
 
 
 def unswitched_penalty(cluster: Cluster, peers: Array) -> Array:
@@ -88,6 +85,16 @@ class _Round(NamedTuple):
     weight: float
 
 
+class _Traffic(NamedTuple):
+    """A message is one flow, or several if it is striped over the NICs of its node."""
+
+    sources: Array
+    targets: Array
+    sizes: Array
+    owners: Array
+    lanes: Array | None  # how many flows each message is, unless all are one
+
+
 class _Surveyor:
     def __init__(self, cluster: Cluster, strategy: Strategy, groups: Groups) -> None:
         self._cluster, self._strategy, self._count = cluster, strategy, len(groups)
@@ -97,15 +104,18 @@ class _Surveyor:
         self._group_of[groups.members] = groups.group_of_member
 
         # A crew is the members of one group in one node.
-        homes = groups.group_of_member * topology.slots + groups.members // topology.node_size
-        distinct, crews, widths = np.unique(homes, return_inverse=True, return_counts=True)
-        self._crews = groups.members[np.lexsort((groups.members, homes))]
+        order = np.argsort(groups.group_of_member * topology.slots + groups.members, kind="stable")
+        self._crews = groups.members[order]
+        homes = groups.group_of_member * topology.slots + self._crews // topology.node_size
+        starts = np.flatnonzero(np.diff(homes, prepend=-1))
+        widths = np.diff(starts, append=len(homes))
         self._crew_start, self._crew_size = np.zeros((2, topology.slots), np.int64)
-        self._crew_start[groups.members] = (widths.cumsum() - widths)[crews]
-        self._crew_size[groups.members] = widths[crews]
-        self._penalty = unswitched_penalty(cluster, self._crew_size - 1)
+        self._crew_start[self._crews] = starts.repeat(widths)
+        self._crew_size[self._crews] = widths.repeat(widths)
+        penalty = unswitched_penalty(cluster, self._crew_size - 1)
+        self._penalty = penalty if (penalty != 1).any() else None
         self.found = Footprint(
-            np.bincount(distinct // topology.slots, minlength=self._count),
+            np.bincount(groups.group_of_member[starts], minlength=self._count),
             np.zeros((3, self._count)),
             np.zeros(len(self._capacity)),
             np.zeros((cluster.bins, cluster.bins)),
@@ -113,18 +123,16 @@ class _Surveyor:
 
     def all_at_once(self) -> None:
         """Every flow keeps pace with the others, so a group's busiest link sets its time."""
-        crossed = []
+        loads = loads_on(self._cluster.topology, self._count)
         for stage in self._strategy.stages:
             for phase in stage.schedule.phases:
                 rounds = list(self._rounds(stage, phase))
-                flows = self._send(rounds)
-                crossed.append((flows.owners, flows.routes))
-        busy, links = self.found.link_bytes / self._capacity, self._cluster.topology.links
-        seconds = np.zeros(2 * self._count)
-        for owners, routes in crossed:
-            cells = links.is_network[routes.links] * self._count + owners[routes.flows]
-            np.maximum.at(seconds, cells, busy[routes.links])
-        self.found.steps.append(seconds.reshape(2, -1))
+                # To bound the memory, large rounds go one at a time.
+                for some in [[r] for r in rounds] if stage.table.size > _MOST_FLOWS else [rounds]:
+                    traffic = self._traffic(some)
+                    self._add_latencies(some, traffic, loads.add(*traffic[:4]))
+        self.found.link_bytes, seconds = loads.totals()
+        self.found.steps.append(seconds)
 
     def step_by_step(self) -> None:
         """Groups that follow different schedules run their n-th phases side by side."""
@@ -138,7 +146,12 @@ class _Surveyor:
         repeats = np.ones(self._count)
         for each in rounds:
             repeats[self._group_of[each.stage.table[:, 0]]] = each.weight
-        flows = self._send(rounds)
+        traffic = self._traffic(rounds)
+        flows = routed(self._cluster, *traffic[:4])
+        self.found.link_bytes += np.bincount(
+            flows.routes.links, flows.sizes[flows.routes.flows], len(self._capacity)
+        )
+        self._add_latencies(rounds, traffic, Paths(flows.is_remote, flows.wire))
         sizes = flows.sizes / repeats[flows.owners]
         cells = flows.is_remote * self._count + flows.owners
         if all(each.phase.delays is None for each in rounds):
@@ -151,10 +164,11 @@ class _Surveyor:
         seconds = drain_times(flows.routes, sizes, self._capacity)
         steady = largest(cells, seconds, 2 * self._count).reshape(2, -1)
         self.found.steps.append(steady * (repeats - 1))
-        levels = np.concatenate([self._levels(each) for each in rounds])[self._message_of_flow]
+        levels = np.concatenate([self._levels(each) for each in rounds])
+        levels = levels if traffic.lanes is None else levels.repeat(traffic.lanes)
         depth, links = int(levels.max()) + 1, len(self._capacity)
         apart = levels[flows.routes.flows] * links + flows.routes.links
-        used, renamed = np.unique(apart, return_inverse=True)
+        used, renamed = renumbered(apart, depth * links)
         routes = Routes(flows.routes.flows, renamed)
         seconds = drain_times(routes, sizes, self._capacity[used % links])
         filling = largest(levels * 2 * self._count + cells, seconds, depth * 2 * self._count)
@@ -195,34 +209,39 @@ class _Surveyor:
         size = phase.counts[0] * stage.schedule.chunk_fraction * stage.share
         self.found.traffic += size * (counts.T @ counts - np.diag(counts.sum(axis=0)))
 
-    def _send(self, rounds: list[_Round]) -> Flows:
-        """Route all that `rounds` stand for, and enter its load, traffic and latency."""
+    def _traffic(self, rounds: list[_Round]) -> _Traffic:
+        """The flows that `rounds` stand for, which are also entered in the table of traffic."""
         columns = zip(*map(self._messages, rounds), strict=True)
-        sources, targets, sizes, is_striped, is_counted = map(np.concatenate, columns)
-        node_size = self._cluster.topology.node_size
-        is_local = sources // node_size == targets // node_size
-        widths = np.minimum(self._crew_size[sources], self._crew_size[targets])
-        lanes = np.where(is_striped & ~is_local, widths, 1)
-        firsts = lanes.cumsum() - lanes
-        message = self._message_of_flow = np.arange(len(lanes)).repeat(lanes)
-        lane, is_split = np.arange(len(message)) - firsts[message], (lanes > 1)[message]
-        starts, ends = (
-            np.where(is_split, self._crews[self._crew_start[slots] + lane], slots)
-            for slots in (sources[message], targets[message])
+        sources, targets, sizes, is_striped, is_counted = (
+            np.concatenate(column) if column[1:] else column[0] for column in columns
         )
-        sizes = (sizes / lanes)[message]
-        self.found.traffic += traffic_of(self._cluster, starts, ends, sizes * is_counted[message])
-        sizes = np.where(is_local[message], sizes * self._penalty[starts], sizes)
-        flows = routed(self._cluster, starts, ends, sizes, self._group_of[starts])
-        self.found.link_bytes += np.bincount(
-            flows.routes.links, sizes[flows.routes.flows], len(self._capacity)
-        )
+        node_size, lanes = self._cluster.topology.node_size, None
+        if is_striped.any():
+            is_striped = is_striped & (sources // node_size != targets // node_size)
+            widths = np.minimum(self._crew_size[sources], self._crew_size[targets])
+            lanes = np.where(is_striped, widths, 1)
+            message = np.arange(len(lanes)).repeat(lanes)
+            lane = np.arange(len(message)) - (lanes.cumsum() - lanes)[message]
+            is_split = (lanes > 1)[message]
+            sources, targets = (
+                np.where(is_split, self._crews[self._crew_start[slots] + lane], slots)
+                for slots in (sources[message], targets[message])
+            )
+            sizes, is_counted = (sizes / lanes)[message], is_counted[message]
+        if is_counted.any():
+            self.found.traffic += traffic_of(self._cluster, sources, targets, sizes * is_counted)
+        if self._penalty is not None:
+            is_local = sources // node_size == targets // node_size
+            sizes = np.where(is_local, sizes * self._penalty[sources], sizes)
+        return _Traffic(sources, targets, sizes, self._group_of[sources], lanes)
+
+    def _add_latencies(self, rounds: list[_Round], traffic: _Traffic, paths: Paths) -> None:
+        firsts = slice(None) if traffic.lanes is None else traffic.lanes.cumsum() - traffic.lanes
         cuts = np.cumsum([len(each.stage.table) * len(each.receivers) for each in rounds])[:-1]
-        pieces = (np.split(column[firsts], cuts) for column in (flows.is_remote, flows.wire))
+        pieces = (np.split(column[firsts], cuts) for column in paths)
         for each, is_remote, wire in zip(rounds, *pieces, strict=True):
             if each.stage.adds_latency:
                 self._add_latency(each, is_remote, wire)
-        return flows
 
     @staticmethod
     def _messages(round_: _Round) -> tuple[Array, ...]:
@@ -253,5 +272,5 @@ class _Surveyor:
         else:
             # A chunk travels round its ring, so it meets a slow hop only as often as one occurs.
             path = slowest + (phase.repeat - 1) * each.mean(axis=2)
-        owners = self._group_of[stage.table[:, 0]]
-        self.found.hops += [largest(owners, part, self._count) for part in path]
+        owners, rows = renumbered(self._group_of[stage.table[:, 0]], self._count)
+        self.found.hops[:, owners] += [largest(rows, part, len(owners)) for part in path]

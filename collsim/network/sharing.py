@@ -11,6 +11,7 @@ _TIE = 1 + 1e-9
 # How many link crossings are looked at before the flows still under way are timed by a bound.
 _EFFORT = 1 << 21
 _EFFORT_OF_A_PASS = 1 << 9
+_SPARSE = 8  # with so many possible ids for each one given, sorting is quicker than marking
 
 
 def largest(owners: Array, values: Array, count: int) -> Array:
@@ -18,6 +19,15 @@ def largest(owners: Array, values: Array, count: int) -> Array:
     found = np.zeros(count)
     np.maximum.at(found, owners, values)
     return found
+
+
+def renumbered(ids: Array, count: int) -> tuple[Array, Array]:
+    """Those of `count` ids that occur, in order, and the place of each of `ids` among them."""
+    if count > _SPARSE * len(ids):
+        return np.unique(ids, return_inverse=True)
+    occurs = np.zeros(count, bool)
+    occurs[ids] = True
+    return np.flatnonzero(occurs), (occurs.cumsum() - 1)[ids]
 
 
 def drain_times(routes: Routes, sizes: Array, capacity: Array) -> Array:
@@ -53,7 +63,7 @@ def finish_times(routes: Routes, sizes: Array, capacity: Array) -> tuple[Array, 
 
     Whenever a flow ends, the others share the links anew.
     """
-    used, links = np.unique(routes.links, return_inverse=True)
+    used, links = renumbered(routes.links, len(capacity))
     routes, capacity = Routes(routes.flows, links), capacity[used]
     left, finish, now, effort = sizes.astype(float), np.zeros(len(sizes)), 0.0, 0
     while True:

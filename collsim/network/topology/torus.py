@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +22,26 @@ def squarest(devices: int, axes: int) -> tuple[int, ...]:
     firsts = (n for n in range(1, math.isqrt(devices) + 1) if devices % n == 0)
     shapes = (tuple(sorted((n, *squarest(devices // n, axes - 1)))) for n in firsts)
     return min(shapes, key=lambda shape: shape[::-1])
+
+
+class Spans(NamedTuple):
+    """Flow `flows[i]` crosses the links from place `starts[i]` to before `stops[i]`, counting
+    through all `lanes`. No flow comes twice."""
+
+    flows: Array
+    starts: Array
+    stops: Array
+
+
+class _Leg(NamedTuple):
+    """The flows that move along one axis."""
+
+    axis: int
+    stride: int
+    flows: Array
+    origins: Array  # slots
+    starts: Array  # their coordinates on the axis
+    ahead: Array  # hops, negative if backwards
 
 
 class Torus:
@@ -61,26 +84,65 @@ class Torus:
                 int(link): around.links[around.flows == i] for i, link in enumerate(failed)
             }
 
-    def route(self, sources: Array, targets: Array) -> Routes:
-        parts, here, stride = [], sources, self.slots
-        for axis, length in enumerate(self.shape):
+    @property
+    def is_whole(self) -> bool:
+        return not self._detours
+
+    @cached_property
+    def lanes(self) -> list[Array]:
+        """For each axis, a row for each direction of each line, with the link that leaves each
+        slot of it. Where there is none, and in a spare last column, stands one that is not used."""
+        grids = self._link_at.clip(min=0).reshape(-1, 2, *self.shape)
+        rows = (np.moveaxis(grids[a], a + 1, -1).reshape(-1, n) for a, n in enumerate(self.shape))
+        return [np.pad(each, [(0, 0), (0, 1)]) for each in rows]
+
+    @cached_property
+    def _coordinates(self) -> Array:
+        return np.indices(self.shape, np.int32).reshape(len(self.shape), -1)
+
+    def _legs(self, sources: Array, targets: Array) -> Iterator[_Leg]:
+        here, stride = sources.copy(), self.slots
+        for axis, (length, place) in enumerate(zip(self.shape, self._coordinates, strict=True)):
             stride //= length
-            start = here // stride % length
-            ahead = targets // stride % length - start
-            moved = here + ahead * stride
+            starts = place[sources]
+            ahead = place[targets] - starts
+            if not len(flows := np.flatnonzero(ahead)):
+                continue
+            origins, starts, ahead = here[flows], starts[flows], ahead[flows]
+            here[flows] = origins + ahead * stride
             if self._wraps[axis]:
-                ahead %= length
+                ahead[ahead < 0] += length
                 # Half way round, every other device goes the other way.
-                ahead -= length * (2 * ahead + start % 2 > length)
-            hops = np.abs(ahead)
-            flows = np.arange(len(hops)).repeat(hops)
-            steps = np.arange(len(flows)) - (hops.cumsum() - hops)[flows]
-            is_back = (ahead < 0)[flows]
-            places = (start[flows] + np.where(is_back, -steps, steps)) % length
-            tails = (here - start * stride)[flows] + places * stride
+                ahead[2 * ahead + (starts & 1) > length] -= length
+            yield _Leg(axis, stride, flows, origins, starts, ahead)
+
+    def route(self, sources: Array, targets: Array) -> Routes:
+        parts = []
+        for axis, stride, flows, origins, starts, ahead in self._legs(sources, targets):
+            hops, is_back, tails = np.abs(ahead), ahead < 0, origins
+            if hops.max() > 1:
+                each = np.arange(len(hops)).repeat(hops)
+                steps = np.arange(len(each)) - (hops.cumsum() - hops)[each]
+                flows, is_back = flows[each], is_back[each]
+                places = (starts[each] + np.where(is_back, -steps, steps)) % self.shape[axis]
+                tails = (origins - starts * stride)[each] + places * stride
             parts.append(Routes(flows, self._link_at[axis, is_back.astype(np.int8), tails]))
-            here = moved
         return self._around_failures(Routes.joined(parts))
+
+    def spans(self, sources: Array, targets: Array) -> Iterator[Spans]:
+        """The routes as straight runs, on a torus that `is_whole`."""
+        for axis, stride, flows, origins, starts, ahead in self._legs(sources, targets):
+            length, is_back = self.shape[axis], ahead < 0
+            before = origins // (stride * length)
+            line = origins - (before * (length - 1) + starts) * stride
+            row = (line + is_back * (self.slots // length)) * (length + 1)
+            row += sum(lanes.size for lanes in self.lanes[:axis])
+            first = np.where(is_back, starts + ahead + 1, starts)
+            first[first < 0] += length
+            stop = first + np.abs(ahead)
+            yield Spans(flows, row + first, row + np.minimum(stop, length))
+            if len(wraps := np.flatnonzero(stop > length)):
+                yield Spans(flows[wraps], row[wraps], row[wraps] + stop[wraps] - length)
 
     def _around_failures(self, routes: Routes) -> Routes:
         if not self._detours:
