@@ -44,10 +44,11 @@ def choose(
     def priced(assignment: Assignment) -> _Price:
         fetched = halos = sent = 0.0
         is_shifted = not assignment.keys().isdisjoint(factors.shifted)
-        for tensor, operand in enumerate(op.operands):
+        shares = _halo_shares(op, assignment) if is_shifted else [0.0] * len(op.operands)
+        for tensor, (operand, share) in enumerate(zip(op.operands, shares, strict=True)):
             layout = factors.layout(tensor, assignment)
             fetched += cost_of_operand(tensor, layout)
-            if is_shifted and (share := _halo_share(op, tensor, assignment)):
+            if share:
                 halos += LATENCY + share * local_bytes(operand.tensor, layout)
         partial = sum((assignment.get(factor, ()) for factor in factors.reductions), ())
         for tensor, result in enumerate(op.results, len(op.operands)):
@@ -92,12 +93,13 @@ def _agreed_reductions(op: Op, factors: Factors, layouts: Sequence[Sequence[Layo
     return {f: left[f] for f in factors.reductions if left.get(f) and left[f] == right.get(f)}
 
 
-def _halo_share(op: Op, operand: int, assignment: Assignment) -> float:
+def _halo_shares(op: Op, assignment: Assignment) -> list[float]:
     if op.definition is not mhlo.concatenate:
-        return _HALO_SHARES.get(op.definition, 0)
+        return [_HALO_SHARES.get(op.definition, 0)] * len(op.operands)
     extents = [value.tensor.dims[op["dimension"]] for value in op.operands]
     shards = count(assignment[op["dimension"]])
-    return share_sent(extents[operand], shards, concatenation_reaches(extents, shards)[operand])
+    reaches = zip(extents, concatenation_reaches(extents, shards), strict=True)
+    return [share_sent(extent, shards, reach) for extent, reach in reaches]
 
 
 _HALO_SHARES = {  # roughly how much of its shard a device sends

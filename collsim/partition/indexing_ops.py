@@ -20,7 +20,8 @@ def _signed(s: Shards, index: Value) -> Value:
     """In a type in which an index can be moved to the shard's origin without wrapping."""
     if index.dtype.limits[1] > S64.limits[1]:
         index = s.spmd.binary(mhlo.minimum, index, S64.limits[1])
-    return s.spmd.convert(index, S32 if index.dtype.limits[1] <= S32.limits[1] else S64)
+    is_narrow = index.dtype.limits[1] <= S32.limits[1]
+    return s.spmd.convert(index, s.spmd.wiring.index if is_narrow else S64)
 
 
 def _localised(

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from collsim.dialects import mhlo
 from collsim.ir import Literal, Value
-from collsim.ir.dtypes import S32
 from collsim.partition.axes import count, replicated
 from collsim.partition.halos import Reach, concatenation_reaches, reached, window_reach
 from collsim.partition.shards import Shards, rule
@@ -27,9 +26,7 @@ def iota(s: Shards) -> Sequence[Value]:
     axis, type_, spmd = s.op["iota_dimension"], s.result_type(), s.spmd
     if not (atoms := s.assignment.get(axis)):
         return s.emit()
-    steps = spmd.b.emit(
-        mhlo.iota, result=type_.with_shape([type_.dims[axis]]).with_dtype(S32), iota_dimension=0
-    )
+    steps = spmd.steps(type_.dims[axis])
     numbers = spmd.add(
         steps, spmd.broadcast(spmd.start(atoms, type_.dims[axis]), steps.tensor.dims)
     )

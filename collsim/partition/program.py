@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from collsim.errors import InputError, Remark
-from collsim.ir import Builder, Function, Module, Port, Region, TensorType, Value
+from collsim.ir import Builder, DType, Function, Module, Port, Region, TensorType, Value
+from collsim.ir.dtypes import S32, S64
 from collsim.ir.mesh import Mesh
 from collsim.ir.rewrite import without_dead_ops
 from collsim.partition import markers
@@ -21,6 +22,8 @@ from collsim.partition.request import Request, wished_layouts
 from collsim.partition.rewriter import Rewriter
 from collsim.partition.spmd import Wiring
 from collsim.passes.common_ops import merge_common_ops
+
+_LONGEST_FOR_S32 = 1 << 30  # which leaves room for padding and halos
 
 
 class Partitioned(NamedTuple):
@@ -50,7 +53,7 @@ def partition(module: Module, request: Request) -> Partitioned:
     layouts = Propagation(body, {value: each for value, each in pairs if each is not None})
 
     remarks: list[Remark] = []
-    wiring = Wiring(axes, request.replicas, _first_free_channel(body))
+    wiring = Wiring(axes, request.replicas, _first_free_channel(body), _index_type(body))
     inputs, outputs = ([layouts[v] for v in values] for values in (body.arguments, body.results))
     places = [port.location for port in main.results]
     local = Rewriter(layouts, wiring, remarks).region(body, inputs, outputs, places)
@@ -101,6 +104,12 @@ def _with_constrained_results(
 
 def _first_free_channel(body: Region) -> int:
     return 1 + max((op.attrs.get("channel_id", 0) for op in body.walk()), default=0)
+
+
+def _index_type(body: Region) -> DType:
+    values = [*body.arguments, *(value for op in body.walk() for value in op.results)]
+    extents = (n for v in values if isinstance(v.type, TensorType) for n in v.type.dims)
+    return S64 if max(extents, default=0) > _LONGEST_FOR_S32 else S32
 
 
 def _ports(

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from collsim.dialects import mhlo
+from collsim.errors import Invalid
 from collsim.ir import (
     Array,
     Builder,
@@ -21,19 +22,17 @@ from collsim.ir import (
     TensorType,
     Value,
 )
-from collsim.ir.dtypes import S32
 from collsim.ir.rewrite import inline
 from collsim.partition.axes import Atom, Atoms, Axes, Layout, count, local_dims, runs
 from collsim.partition.routes import Move, route
 from collsim.passes.arithmetic import Arithmetic
 
-SCALAR_INDEX = TensorType((), S32)
-
 
 class Wiring:
     """The groups, pairs and channels of one program. Each list of devices is made once."""
 
-    def __init__(self, axes: Axes, replicas: int, first_channel: int) -> None:
+    def __init__(self, axes: Axes, replicas: int, first_channel: int, index: DType) -> None:
+        self.index = index  # the type of positions along a global dimension
         self.axes = axes
         self.replicas = replicas
         self.channels: Iterator[int] = itertools.count(first_channel)
@@ -83,18 +82,31 @@ class Spmd(Arithmetic):
         self.cause = ""
         self.bytes_gathered = 0
 
+    def constant(self, number: float, type_: TensorType) -> Value:
+        try:
+            return super().constant(number, type_)
+        except OverflowError:
+            raise Invalid(
+                f"cannot partition this op: the position {number} does not fit in {type_.dtype}",
+                "leave that dimension unsplit",
+            ) from None
+
     def index(self, number: int) -> Value:
-        return self.constant(number, SCALAR_INDEX)
+        return self.constant(number, TensorType((), self.wiring.index))
+
+    def steps(self, length: int) -> Value:
+        type_ = TensorType((length,), self.wiring.index)
+        return self.b.emit(mhlo.iota, result=type_, iota_dimension=0)
 
     def shard(self, atoms: Atoms) -> Value:
         """Which shard along `atoms` this device holds."""
         axes = self.wiring.axes
-        position = self.convert(self.b.emit(mhlo.partition_id), S32)
+        position = self.convert(self.b.emit(mhlo.partition_id), self.wiring.index)
         if axes.mesh.device_ids:
-            table = np.zeros(axes.ids.max() + 1, np.int32)
+            table = np.zeros(axes.ids.max() + 1, position.dtype.numpy)
             table[axes.ids] = axes.coordinates(atoms)
             shards = self.b.emit(
-                mhlo.constant, value=Literal.of(table, TensorType(table.shape, S32))
+                mhlo.constant, value=Literal.of(table, TensorType(table.shape, position.dtype))
             )
             return self.reshape(
                 self.b.emit(mhlo.dynamic_slice, shards, position, slice_sizes=(1,)), ()
@@ -116,8 +128,7 @@ class Spmd(Arithmetic):
         """Element i along `axis` is number `start + i`: keep those in `span`. `fill` is a
         scalar, or shaped like `value`."""
         dims = value.tensor.dims
-        steps = self.b.emit(mhlo.iota, result=TensorType((dims[axis],), S32), iota_dimension=0)
-        numbers = self.add(steps, self.broadcast(start, (dims[axis],)))
+        numbers = self.add(self.steps(dims[axis]), self.broadcast(start, (dims[axis],)))
         inside = self.compare(numbers, "LT", span.stop)
         inside = self.b.emit(mhlo.and_, inside, self.compare(numbers, "GE", span.start))
         if not fill.tensor.rank:

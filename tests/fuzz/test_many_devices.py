@@ -1,0 +1,82 @@
+"""What is done for many devices at once gives what doing it for each would."""
+
+import numpy as np
+import pytest
+from fuzz.oversized import entry
+
+import collsim
+from collsim.api.generators import Generators
+from collsim.network.cluster import Cluster
+from collsim.network.loading import load_system
+from collsim.network.loads import LinkLoads, SpanLoads
+
+
+@pytest.mark.parametrize("seed", [0, 7, 2**32, 2**100 + 5])
+def test_generators_seeded_together_are_numpys(seed):
+    variants = np.array([*range(40), 2**20 - 1])
+    together, normals = Generators([seed, 3], variants), np.empty((41, 3), np.float32)
+
+    together.standard_normal(dtype=np.float32, out=normals)
+    integers = together.integers(-5, 9, 41 * 3, np.int8).reshape(41, 3)
+
+    for row, variant in enumerate(variants.tolist()):
+        first, second = (np.random.default_rng([seed, 3, variant]) for _ in range(2))
+        assert normals[row].tolist() == first.standard_normal(3, np.float32).tolist()
+        assert integers[row].tolist() == second.integers(-5, 9, 3, np.int8).tolist()
+
+
+@pytest.mark.parametrize("dtype", ["f32", "c64", "s32"])
+def test_a_drawn_array_is_the_same_in_four_tiles_and_in_65536(dtype):
+    program = collsim.parse(entry(f"x = {dtype}[500,1,300] parameter(0)"))
+
+    few, many = (
+        collsim.run(program, mesh={"a": n, "b": n}, shardings={"in0": ["b", None, "a"]})
+        for n in (2, 256)
+    )
+
+    assert len(many.outputs[0]) == 65_536
+    assert np.array_equal(few.global_outputs[0], many.global_outputs[0])
+
+
+def test_a_given_array_is_cut_into_many_uneven_tiles():
+    program, whole = collsim.parse(entry("x = s32[9,599] parameter(0)")), np.arange(9 * 599)
+    whole = whole.reshape(9, 599)
+
+    result = collsim.run(
+        program, {"global_in0": whole}, mesh={"a": 300, "b": 5}, shardings={"in0": ["b", "a"]}
+    )
+
+    assert result.outputs[0][5 * 100 + 3].tolist() == whole[6:8, 200:202].tolist()
+    assert np.array_equal(result.global_outputs[0], whole)
+
+
+@pytest.mark.parametrize("groups", [1, 7])
+@pytest.mark.parametrize("shape", [[8, 4, 12], [5, 1, 6], [33], [4, 4]])
+@pytest.mark.parametrize("topology", ["torus", "mesh"])
+def test_spans_load_a_torus_as_its_routes_do(topology, shape, groups):
+    system = {"topology": topology, "shape": shape, "link": {"bandwidth": 1e9, "latency": 1e-6}}
+    torus = Cluster(load_system(system), None).topology
+    listed, spanned = LinkLoads(torus, groups), SpanLoads(torus, groups)
+    random = np.random.default_rng(0)
+
+    for _ in range(3):
+        sources, steps = random.integers([[0], [1]], torus.slots, (2, 20))
+        flows = sources, (sources + steps) % torus.slots, random.random(20), steps % groups
+        np.testing.assert_allclose(spanned.add(*flows).wire, listed.add(*flows).wire, 1e-12)
+
+    for got, want in zip(spanned.totals(), listed.totals(), strict=True):
+        np.testing.assert_allclose(got, want, 1e-12)
+
+
+def test_a_halo_has_no_op_for_each_device(tmp_path, command):
+    """All but two of the 1,000 shards of the operand are padding."""
+    text = entry("x = f32[2] parameter(0)  z = f32[] constant(7)", "y = f32[2000] pad(x, z),")
+    (tmp_path / "p.hlo").write_text(text.replace("z),", "z), padding=1_1997"))
+    placement = {"mesh": {"a": 1000}, "shardings": {"in0": ["a"], "out0": ["a"]}}
+    flags = "--mesh=a=1000", "--sharding=0=a", "--sharding=out0=a"
+
+    result = collsim.run(tmp_path / "p.hlo", {"global_in0": np.array([1, 2])}, **placement)
+    status, printed = command("opt", "p.hlo", "--to", "partitioned", *flags)
+
+    assert result.global_outputs[0].tolist() == [7, 1, 2] + [7] * 1997
+    assert status == 0 and "collective-permute" in printed and printed.count("\n") < 100
