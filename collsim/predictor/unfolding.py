@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import groupby
 
 import numpy as np
@@ -214,6 +215,7 @@ class Unfolder:
         self._bind(op, carried := self._needed_of(op, op.operands))
         first = self.region(condition, devices)
         iterations: list[Trace] = []
+        marked: list[bytes] = []
         while True:
             if trips is None:
                 going = going & self._scalars.of(condition.results[0]).reshape(-1)
@@ -221,6 +223,13 @@ class Unfolder:
                 going = going & (trips > len(iterations))
             if not going.any() or len(iterations) == MOST_FOLLOWED:
                 break
+            if trips is None:
+                # Brent's search for a cycle: each state is held against that at a power of two.
+                state = [array.tobytes() for array in (going, *carried.values())]
+                if state == marked:
+                    raise _unknown_trips(op, "the loop never ends: its counters come round again")
+                if len(iterations).bit_count() <= 1:
+                    marked = state
             nodes = self.region(body, going)
             following = self._needed_of(op, body.results)
             carried = {at: _update(carried[at], going, new) for at, new in following.items()}
@@ -286,7 +295,15 @@ def _unknown_trips(op: Op, why: str) -> InputError:
 
 
 def _for(some: Array, present: Array, body: Trace) -> Trace:
-    return body if not body or np.array_equal(some, present) else (Only(some.tobytes(), body),)
+    if not body or np.array_equal(some, present):
+        return body
+    return (Only(_one_copy(some.tobytes()), body),)
+
+
+@lru_cache(maxsize=_LONGEST_PERIOD)
+def _one_copy(devices: bytes) -> bytes:
+    """A mask over a million devices must not be kept anew for each iteration."""
+    return devices
 
 
 def _update(old: Array | None, devices: Array, new: Array) -> Array:
