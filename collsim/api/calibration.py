@@ -14,7 +14,7 @@ from collsim.network.fitting import BANDS, Trial, closest, fit, median_errors, r
 from collsim.network.loading import SystemSource, load_system, with_values
 from collsim.network.sweeps import Measured, Setting, read_sweeps
 from collsim.network.system import System
-from collsim.text.source import read_source
+from collsim.text.source import MEASUREMENTS, read_source
 
 FORMAT = 1
 _USUAL_STARTS = ("a100", "h100", "b200")
@@ -61,7 +61,8 @@ def _errors(sizes: Array, ratios: Array) -> dict[str, Any]:
 
 
 def calibrate(paths: Sequence[str], start: SystemSource | None, given: Setting) -> Calibration:
-    sweeps = [sweep for path in paths for sweep in read_sweeps(read_source(path), given)]
+    sources = (read_source(path, MEASUREMENTS) for path in paths)
+    sweeps = [sweep for source in sources for sweep in read_sweeps(source, given)]
     remarks = list(_gaps(sweeps))
     if start is None:
         first = closest(map(load_system, _USUAL_STARTS), sweeps)

@@ -38,7 +38,7 @@ from collsim.lower import fuse, to_linalg
 from collsim.runtime import World
 from collsim.runtime.executable import Executable
 from collsim.text.hlo.memory import collector_paused
-from collsim.text.source import read_source
+from collsim.text.source import PROGRAM, Kind, read_source
 
 if TYPE_CHECKING:
     from collsim.api.predicting import Predictor
@@ -131,11 +131,11 @@ def run(
     return result
 
 
-def shared_source(path: PathLike, world: World) -> SourceFile:
+def shared_source(path: PathLike, world: World, kind: Kind = PROGRAM) -> SourceFile:
     """Rank 0 reads the file, so that the others need not see it."""
     if world.rank:
         return SourceFile(os.fspath(path), world.broadcast(None).decode())
-    source = read_source(path)
+    source = read_source(path, kind)
     world.broadcast(source.text.encode())
     return source
 

@@ -28,8 +28,9 @@ def swept(
     from collsim.api.running import shared_source
     from collsim.experiment.schema import is_study
     from collsim.text.document import read_document
+    from collsim.text.source import EXPERIMENT
 
-    root = read_document(shared_source(path, world))
+    root = read_document(shared_source(path, world, EXPERIMENT))
     if not is_study(root):
         return False
     from collsim.experiment.sweep.study import read_study

@@ -43,15 +43,16 @@ def is_experiment(path: str) -> bool:
     return Path(path).suffix.lower() in _EXPERIMENT_SUFFIXES
 
 
-def resolve(path: str, given: Mapping[str, Any], read: Callable[[str], SourceFile]) -> Target:
+def resolve(path: str, given: Mapping[str, Any], read: Callable[..., SourceFile]) -> Target:
     """What the command line gives wins over the experiment's keys."""
     settings = {name: value for name, value in given.items() if value is not None}
     module = settings.pop("module", None)
     if not is_experiment(path):
         return Target(_program(path, module), settings)
     from collsim.experiment.schema import read_experiment
+    from collsim.text.source import EXPERIMENT
 
-    experiment = read_experiment(read(path))
+    experiment = read_experiment(read(path, kind=EXPERIMENT))
     program = _program(experiment.program, module)
     return Target(program, experiment.settings | settings, experiment.plugins)
 

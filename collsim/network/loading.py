@@ -17,7 +17,8 @@ from collsim.errors import InputError, Location, SourceFile, nearest
 from collsim.network.system import System
 from collsim.network.values import Spelling
 from collsim.text.document import Node, read_document
-from collsim.text.source import read_source
+from collsim.text.moved import present_path
+from collsim.text.source import SYSTEM, read_source
 
 T = TypeVar("T")
 
@@ -101,18 +102,19 @@ def _load(
     if preset in PRESETS:
         return _preset(preset) if base is None else _load(base, Path(), None, depth)
     path = folder / os.path.expanduser(name)
+    path = Path(present_path(path, place.file)) if place else path
     if not os.path.isfile(path):
         notes = [*nearest(name, PRESETS), f"the presets are {', '.join(PRESETS)}"]
         raise InputError(f"`{name}` is neither a preset nor a system file", place, notes)
     if depth >= limits.BASES.most:
         raise limits.BASES.refusal(f"`{name}`").at(place)
-    system = _layered(read_document(read_source(path)), path.parent, depth, base)
+    system = _layered(read_document(read_source(path, SYSTEM)), path.parent, depth, base)
     return system if "name" in system.places else replace(system, name=path.stem)
 
 
 @cache
 def _preset(name: str) -> System:
-    return read_preset(read_source(PRESET_FOLDER / f"{name}.yaml"))
+    return read_preset(read_source(PRESET_FOLDER / f"{name}.yaml", SYSTEM))
 
 
 def read_preset(source: SourceFile) -> System:

@@ -9,6 +9,7 @@ import os
 import re
 import zlib
 from pathlib import Path
+from typing import NamedTuple
 
 from collsim import limits
 from collsim.errors import InputError, Location, SourceFile, located
@@ -21,13 +22,30 @@ _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")  # in a dump that was saved from a 
 _SNIFFED_LENGTH = 4096
 
 
-def read_source(path: str | os.PathLike[str]) -> SourceFile:
+class Kind(NamedTuple):
+    """What a file should hold, and what to tell someone who gave a binary one instead."""
+
+    name: str
+    advice: str
+
+
+PROGRAM = Kind(
+    "HLO or MLIR text", "if it is an HLO proto, dump text instead, with --xla_dump_hlo_as_text"
+)
+EXPERIMENT = Kind("an experiment in YAML", "save it as plain text")
+SYSTEM = Kind("a system file in YAML", "save it as plain text, or name a preset")
+MEASUREMENTS = Kind("nccl-tests output or a CSV file", "if it is a spreadsheet, save it as CSV")
+RESULT = Kind("a result in JSON", "run its experiment again")
+
+
+def read_source(path: str | os.PathLike[str], kind: Kind = PROGRAM) -> SourceFile:
     """The text of a plain or gzip file, with no byte order mark and with `\\n` for line ends.
     A dump folder stands for its only module."""
-    name = module_file(os.fspath(path), None) if os.path.isdir(path) else os.fspath(path)
+    is_dump = kind is PROGRAM and os.path.isdir(path)
+    name = module_file(os.fspath(path), None) if is_dump else os.fspath(path)
     place = Location(SourceFile(name))
     data = _read_bytes(Path(name), place)
-    if data.startswith(_MLIR_BYTECODE_MAGIC):
+    if kind is PROGRAM and data.startswith(_MLIR_BYTECODE_MAGIC):
         hint = "print the module as text: `lowered.as_text()` or `exported.mlir_module()` in JAX"
         raise InputError("this is MLIR bytecode, not text", place, [hint])
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -39,8 +57,7 @@ def read_source(path: str | os.PathLike[str]) -> SourceFile:
     if control := _CONTROL_CHARACTER.search(text, 0, _SNIFFED_LENGTH):
         line = text.count("\n", 0, control.start()) + 1
         found = f"line {line} has the control character 0x{ord(control[0]):02X}"
-        hint = "if it is an HLO proto, dump text instead, with --xla_dump_hlo_as_text"
-        raise InputError("this is a binary file, not HLO or MLIR text", place, [found, hint])
+        raise InputError(f"this is a binary file, not {kind.name}", place, [found, kind.advice])
     if not text or text.isspace():
         raise InputError("the file is empty", place)
     return SourceFile(name, text)

@@ -16,7 +16,7 @@ from collsim.experiment.sweep.table import KIND as SWEEP
 from collsim.report import sweep as sweep_words
 from collsim.report.html import cluster, step, sweep
 from collsim.report.html.parts import MOST_ROWS, Json, Section
-from collsim.text.source import read_source
+from collsim.text.source import EXPERIMENT, RESULT, read_source
 
 _NEWEST_FORMAT = 1  # of the files that are read
 _LONGEST_EXPERIMENT = 20_000  # characters
@@ -41,7 +41,7 @@ def write_report(home: Path) -> Path:
 
 
 def _read(path: Path) -> Json:
-    source = read_source(path)
+    source = read_source(path, RESULT)
     try:
         content = json.loads(source.text)
     except json.JSONDecodeError as error:
@@ -100,6 +100,6 @@ def _closing_sections(home: Path, result: Json) -> Iterator[Section]:
         note = f"The first {MOST_ROWS} of {len(warnings):,}." * bool(warnings[MOST_ROWS:])
         yield Section("warnings", "Warnings", note, lines=warnings[:MOST_ROWS])
     if (home / folder.EXPERIMENT_FILE).exists():
-        text = read_source(home / folder.EXPERIMENT_FILE).text
+        text = read_source(home / folder.EXPERIMENT_FILE, EXPERIMENT).text
         note = "The start of " * (len(text) > _LONGEST_EXPERIMENT) + folder.EXPERIMENT_FILE
         yield Section("experiment", "Experiment", note, lines=[text[:_LONGEST_EXPERIMENT]])
