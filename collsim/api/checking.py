@@ -12,7 +12,7 @@ from collsim.api.program import Program
 from collsim.api.scope import Scope
 from collsim.collectives.groups import check_groups, infer_grid
 from collsim.dialects import mhlo
-from collsim.dialects.mhlo.control import missing_values
+from collsim.dialects.mhlo.control import missing_values, ways_round
 from collsim.dialects.sparse_tensor import touches_sparse
 from collsim.errors import InputError, Remark
 from collsim.ir import Grid, Module, Op
@@ -78,4 +78,6 @@ def _cannot_run(module: Module, custom_calls: Collection[str]) -> Iterator[Remar
             notes = ("name a Python function for it under `custom_calls`",)
         elif refusal := missing_values(ops[0]["opcode"]):
             notes = (refusal.fact, *refusal.notes)
+        else:
+            notes = ways_round(ops[0]["opcode"])
         yield Remark(f"{kind} cannot be run{count}", ops[0].location, notes)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import collsim
 from collsim.dialects import func, mhlo
 from collsim.errors import InputError, SourceFile
 from collsim.ir import Sharding
@@ -347,3 +348,16 @@ def test_only_tpu_dumps_may_mix_bf16_and_f32():
     assert [str(op.result.type) for op in body.ops] == ["f32[4]", "f32[4]", "bf16[4]"]
     with pytest.raises(InputError, match="bf16"):
         imported(text.replace("LAYOUT", ""))
+
+
+@pytest.mark.parametrize("real", ["f32[2,8]", "u8[8,8]", "s64[2,4]", "f64[4,2]", "c128[2,2]"])
+@pytest.mark.parametrize("is_to_complex", [True, False])
+def test_bitcast_keeps_the_bytes_of_complex_numbers(real, is_to_complex):
+    source, target = (real, "c64[4,2]") if is_to_complex else ("c64[4,2]", real)
+    text = f"e {{ x = {source}{{0,1}} parameter(0)  y = {target}{{1,0}} bitcast(x) }}"
+    type_ = imported(text).main.body.arguments[0].tensor
+    array = np.arange(16, dtype="f4").view(type_.dtype.numpy).reshape(type_.dims)
+
+    (result,) = collsim.run(collsim.parse(text), {"in0": array[np.newaxis]}).outputs[0]
+
+    assert in_memory(result, [1, 0]) == in_memory(array, [0, 1])

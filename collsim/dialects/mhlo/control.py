@@ -135,6 +135,16 @@ def opaque(*operands: Type, opcode: str, results: Sequence[Type]) -> Sequence[Ty
     return results
 
 
+def ways_round(opcode: str) -> tuple[str, ...]:
+    """Advice for an `opaque` op."""
+    if opcode != "bitcast":
+        return ()
+    return (
+        "its bytes are not known: a shape is dynamic, padded by its tiles, or of packed numbers",
+        "use the dump from before optimizations, which has reshapes and transposes instead",
+    )
+
+
 def missing_values(opcode: str) -> Invalid | None:
     """What to say of an `opaque` op that stands for a constant printed without its values."""
     if opcode.startswith("constant("):

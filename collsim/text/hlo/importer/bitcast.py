@@ -109,7 +109,7 @@ def _can_reinterpret(source: Shape, target: Shape) -> bool:
     if old is new:
         return source.tensor.size == target.tensor.size
     if "complex" in (old.kind, new.kind):
-        return False
+        return source.tensor.size > 0 and min(_stored(old).bits, _stored(new).bits) >= 8
     if _stored(old).bits == _stored(new).bits:
         return source.tensor.size == target.tensor.size
     # Numbers under 8 bits take a byte each unless the layout packs them.
@@ -126,6 +126,19 @@ def _stored(dtype: DType) -> DType:
 def _reinterpreted(builder: Builder, value: Value, dtype: DType) -> Value:
     if value.dtype is dtype:
         return value
+    if value.dtype.kind == "complex":
+        column = _reshaped(builder, value, (value.tensor.size, 1))
+        parts = [builder.emit(part, column) for part in (mhlo.real, mhlo.imag)]
+        return _reinterpreted(builder, builder.emit(mhlo.concatenate, *parts, dimension=1), dtype)
+    if dtype.kind == "complex":
+        floats = _reinterpreted(builder, value, dtype.real)
+        flat = _reshaped(builder, floats, (floats.tensor.size,))
+        end = flat.tensor.dims
+        parts = [
+            builder.emit(mhlo.slice_, flat, start_indices=(n,), limit_indices=end, strides=(2,))
+            for n in (0, 1)
+        ]
+        return builder.emit(mhlo.complex_, *parts)
     value = converted(builder, value, _stored(value.dtype))
     old_bits, new_bits = value.dtype.bits, _stored(dtype).bits
     dims = value.tensor.dims
