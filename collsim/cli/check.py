@@ -43,7 +43,8 @@ def command(file: str, syntax_only: bool, explain: bool, as_json: bool, **given:
 
     target = resolve(file, given, read_source)
     programs = read_programs(read_source(target.program))
-    reports = [_report(program, None if syntax_only else target, explain) for program in programs]
+    checked = None if syntax_only else target
+    reports = [_report(program, checked, explain=explain, as_json=as_json) for program in programs]
     modules = [facts for facts, _ in reports]
     if as_json:
         total = sum(facts["instructions"] for facts in modules)
@@ -52,7 +53,9 @@ def command(file: str, syntax_only: bool, explain: bool, as_json: bool, **given:
         print(visible("\n".join(line for _, line in reports)))
 
 
-def _report(program: Program, target: Target | None, explain: bool) -> tuple[dict[str, Any], str]:
+def _report(
+    program: Program, target: Target | None, *, explain: bool, as_json: bool
+) -> tuple[dict[str, Any], str]:
     """The facts of one module, and the same as a sentence. Warnings are printed on the way."""
     from collsim.report.words import counted, grid_words
 
@@ -78,7 +81,7 @@ def _report(program: Program, target: Target | None, explain: bool) -> tuple[dic
     if scope.mesh is not None:
         kind += f", partitioned over the mesh {mesh_words(scope.mesh)}"
     explained = list(meanings(findings.module, grid)) if explain else []
-    if explain:
+    if explain and as_json:
         facts["collectives"] = [meaning.facts() for meaning in explained]
     return facts, "".join(f"{meaning}\n" for meaning in explained) + (
         f"{program.name}: {counted(count, 'instruction')} verified, "

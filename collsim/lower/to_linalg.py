@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from collsim.dialects import func
 from collsim.dialects.sparse_tensor import encoding_of
+from collsim.errors import Location
 from collsim.ir import Module, Region, Type
 from collsim.ir.rewrite import map_bodies, without_dead_ops
 from collsim.lower import control, indexing, movement, structured  # noqa: F401  (they add rules)
@@ -20,8 +21,8 @@ from collsim.passes.sparsity import densifying_remarks
 
 
 def to_linalg(module: Module) -> Module:
-    stated = module.main.body.result_types
-    module = map_bodies(inline_calls(module), lambda body: _lowered(body, stated))
+    stated, at = module.main.body.result_types, module.main.location
+    module = map_bodies(inline_calls(module), lambda body: _lowered(body, stated, at))
     return replace(module, remarks=[*module.remarks, *densifying_remarks(module.main.body)])
 
 
@@ -33,12 +34,12 @@ def all_to_linalg(module: Module) -> Module:
     return replace(module, functions=lowered)
 
 
-def _lowered(body: Region, result_types: Sequence[Type]) -> Region:
+def _lowered(body: Region, result_types: Sequence[Type], at: Location) -> Region:
     body = without_dead_ops(body)
     decompose, lowering = DECOMPOSE, LOWERING
     if is_dynamic := has_shape_ops(body):
         from collsim.lower.dynamic import dynamic_decomposition, dynamic_lowering
-        from collsim.passes.shapes.refine import refined
+        from collsim.passes.shapes.refine import refined, with_checked_results
 
         body = refined(body)
         decompose, lowering = dynamic_decomposition(), dynamic_lowering()
@@ -51,7 +52,8 @@ def _lowered(body: Region, result_types: Sequence[Type]) -> Region:
     _count_flops(body, is_dynamic=is_dynamic)
     if any(op.definition in DECOMPOSE.table for op in body.walk()):
         body = decompose.apply(body)
-    return lowering.apply(merge_common_ops(body))
+    body = lowering.apply(merge_common_ops(body))
+    return with_checked_results(body, result_types, at) if is_dynamic else body
 
 
 def _count_flops(region: Region, *, is_dynamic: bool) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from collsim.dialects import mhlo
 from collsim.dialects.mhlo.control import missing_values
+from collsim.dialects.mhlo.linear_algebra import ragged_outer
 from collsim.errors import Invalid
 from collsim.ir import Builder, Op, Region, Rules, Value
 from collsim.ir.dtypes import F32, F64, S64
@@ -149,8 +150,9 @@ def expand_ragged_dot(b: Builder, op: Op) -> Value:
 
     group = lhs.tensor.rank
     free = [d for d in range(group) if d not in batching + contracting]
-    peers = contracting if ragged in contracting else free
-    outer = (*batching, *peers[: peers.index(ragged)]) if group_sizes.tensor.rank > 1 else ()
+    outer = (
+        ragged_outer(group, batching, contracting, ragged) if group_sizes.tensor.rank > 1 else ()
+    )
     masked = _split_into_groups(Arithmetic(b), lhs, group_sizes, ragged, outer)
     if ragged not in contracting:
         numbers["lhs_contracting_dimensions"] += (group,)

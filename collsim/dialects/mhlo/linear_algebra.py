@@ -132,9 +132,25 @@ def ragged_dot(
             f"the ragged dimension, {ragged}, is batching or contracting, "
             "so the right operand cannot have a group dimension"
         )
+    if group_sizes.rank > 1 and ragged not in lhs_batching_dimensions:
+        outer = ragged_outer(lhs.rank, lhs_batching_dimensions, lhs_contracting_dimensions, ragged)
+        wanted, given = [lhs.shape[axis] for axis in outer], group_sizes.shape[:-1]
+        pairs = zip(given, wanted, strict=False)
+        if len(given) != len(wanted) or not all(n == 1 or dims_agree(n, m) for n, m in pairs):
+            raise Invalid(
+                f"the group sizes are {group_sizes}, but all their dimensions except the last "
+                f"must match dimensions {list(outer)} of {lhs}"
+            )
     if ragged in lhs_contracting_dimensions:
         shape = (group_sizes.shape[-1], *shape)
     return TensorType(shape, _product_dtype(lhs, results))
+
+
+def ragged_outer(rank: int, batching: Ints, contracting: Ints, ragged: int) -> Ints:
+    """The dimensions of a ragged dot's left operand along which its group sizes may vary."""
+    free = tuple(d for d in range(rank) if d not in batching + contracting)
+    peers = contracting if ragged in contracting else free
+    return (*batching, *peers[: peers.index(ragged)])
 
 
 def _convolution_flops(op: Op) -> int:

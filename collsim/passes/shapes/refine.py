@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from collsim.dialects import mhlo, scalar, shape, tensor
 from collsim.dialects.sparse_tensor import touches_sparse
-from collsim.errors import Invalid
+from collsim.errors import Invalid, Location, located
 from collsim.ir import (
     OPS,
     Builder,
@@ -21,6 +21,7 @@ from collsim.ir import (
     Rules,
     TensorType,
     Trait,
+    Type,
     Value,
 )
 from collsim.ir.affine import identity
@@ -64,7 +65,42 @@ def refined(body: Region) -> Region:
     guarding.rule(*_AS_MHLO)(_as_mhlo)
     guarding.rule(tensor.extract)(refiner.check_position)
     guarding.rule(mhlo.dynamic_broadcast_in_dim, mhlo.dynamic_iota)(refiner.check_extents)
+    guarding.rule(mhlo.while_)(_check_carried)
     return guarding.apply(simplified(folding.apply(body)))
+
+
+def with_checked_results(body: Region, stated: Sequence[Type], at: Location) -> Region:
+    """A copy, call or loop may be declared static though the value that it passes on is not."""
+    tail = Builder()
+    results = []
+    for value, type_ in zip(body.results, stated, strict=True):
+        tail.location = value.op.location if value.op else at
+        with located(tail.location):
+            results.append(_checked(tail, value, type_))
+    return Region(body.arguments, [*body.ops, *tail.ops], tuple(results), body.flops)
+
+
+def _checked(b: Builder, value: Value, *stated: Type) -> Value:
+    """With a cast for each extent that is dynamic, but is stated as a number."""
+    for type_ in stated:
+        if isinstance(value.type, TensorType) and isinstance(type_, TensorType):
+            pairs = zip(value.type.shape, type_.shape, strict=True)
+            dims = tuple(dim if isinstance(dim, int) else own for own, dim in pairs)
+            if dims != value.type.shape:
+                value = b.emit(tensor.cast, value, result=value.type.with_shape(dims))
+    return value
+
+
+def _check_carried(b: Builder, op: Op) -> Sequence[Value] | None:
+    """Kernels trust a static type, so what a loop carries must be held against it."""
+    condition, body = op.regions
+    slots = zip(op.operands, condition.argument_types, body.argument_types, strict=True)
+    operands = [_checked(b, *slot) for slot in slots]
+    checked = with_checked_results(body, condition.argument_types, op.location)
+    checked = with_checked_results(checked, body.argument_types, op.location)
+    if not b.ops and checked.results == body.results:
+        return None
+    return b.copy(op, operands, (condition, checked)).results
 
 
 def _uncast(value: Value) -> Value:
