@@ -60,7 +60,7 @@ class Prediction:
         details = self.details
         settings = stated(details.options) | {"system": details.forecast.plan.system}
         files = {
-            **record_files(details.source, settings),
+            **record_files(details.source, settings, Path(path)),
             **stored_files(self, ChromeTrace()),
             folder.SUMMARY_FILE: folder.text(json.dumps(self.summary(), indent=2) + "\n"),
         }

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields
 from numbers import Integral, Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import collsim
@@ -73,25 +74,28 @@ def stated(options: Any) -> dict[str, Any]:
     }
 
 
-def record_files(program: SourceFile, settings: Mapping[str, Any]) -> folder.Files:
+def record_files(program: SourceFile, settings: Mapping[str, Any], home: Path) -> folder.Files:
     """The record of a single run or prediction."""
     if os.path.isfile(program.name):
-        return experiment_files(written_keys({"program": program.name, **settings}))
+        return experiment_files(written_keys({"program": program.name, **settings}), home)
     keys = {"program": PROGRAM_FILE, **written_keys(settings)}
-    return {PROGRAM_FILE: folder.text(program.text), **experiment_files(keys)}
+    return {PROGRAM_FILE: folder.text(program.text), **experiment_files(keys, home)}
 
 
-def experiment_files(keys: Mapping[str, Any]) -> folder.Files:
+def experiment_files(keys: Mapping[str, Any], home: Path) -> folder.Files:
     return {
-        folder.EXPERIMENT_FILE: folder.text(experiment_yaml(keys)),
+        folder.EXPERIMENT_FILE: folder.text(experiment_yaml(keys, home)),
         folder.VERSIONS_FILE: folder.text(json.dumps(versions(), indent=2) + "\n"),
     }
 
 
-def experiment_yaml(keys: Mapping[str, Any]) -> str:
+def experiment_yaml(keys: Mapping[str, Any], home: Path | None = None) -> str:
     import yaml
 
+    from collsim.text.moved import home_comment
+
     lines = ["# The experiment that made this folder, with the command line's options."]
+    lines += [home_comment(home)] if home else []
     lines += [
         f"# `{name}` was given as arrays in memory: save them as {name}.npz beside this file."
         for name in FILE_KEYS

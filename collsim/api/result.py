@@ -134,7 +134,7 @@ class Result:
         summary = json.dumps(self.summary(), indent=2, allow_nan=False) + "\n"
         settings = {"inputs": self.details.inputs, **stated(self.details.options)}
         files: folder.Files = {
-            **record_files(self.details.source, settings),
+            **record_files(self.details.source, settings, Path(path)),
             folder.OUTPUTS_FILE: partial(write_streams, outputs),
             **(watch if self.details.options.watch else {}),
             **self._timelines(),

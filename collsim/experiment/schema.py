@@ -16,6 +16,7 @@ from collsim.errors import InputError, SourceFile
 from collsim.experiment.layouts import read_mesh, read_shardings
 from collsim.experiment.plugins import Plugin
 from collsim.text.document import Node, read_document
+from collsim.text.moved import present_path
 
 FORMAT = 1
 _FILLS: dict[str, type[Normal | Uniform | Iota]] = {
@@ -124,7 +125,7 @@ def check_format(root: Node) -> None:
 def _path(node: Node) -> str:
     text = node.text()
     try:
-        return str(Path(node.source.name).parent / Path(text).expanduser())
+        return present_path(Path(node.source.name).parent / Path(text).expanduser(), node.source)
     except RuntimeError:
         raise node.wrong("a path", "its home folder is unknown") from None
 
@@ -171,7 +172,7 @@ def _plugins(node: Node) -> dict[str, Plugin]:
         if not home or not function.isidentifier():
             raise entry.wrong("`file.py:function` or `module:function`")
         if home.endswith(".py"):
-            home = str(Path(node.source.name).parent / home)
+            home = present_path(Path(node.source.name).parent / home, node.source)
         plugins[target] = Plugin(home, function, entry.location)
     return plugins
 

@@ -11,10 +11,12 @@ from typing import Any
 
 import collsim
 from collsim.api.provenance import FILE_KEYS, experiment_yaml, written, written_keys
+from collsim.errors import SourceFile
 from collsim.experiment.sweep.axes import Axis, plain, spelt
 from collsim.experiment.sweep.study import PLUGIN_KEYS, Point, Study
 from collsim.network.loading import PRESETS, system_yaml
 from collsim.text.document import Node
+from collsim.text.moved import present_path
 
 
 def resolved_keys(study: Study) -> dict[str, Any]:
@@ -41,7 +43,7 @@ def _value(axis: Axis, index: int, point: Point) -> Any:
     if axis.key == "system":
         return _system(node)
     if axis.key == "system.base":
-        return _system_name(node.text(), Path(node.source.name).parent)
+        return _system_name(node.text(), node.source)
     if axis.head not in (*FILE_KEYS, *PLUGIN_KEYS):
         return plain(node)
     whole = written(axis.head, point.settings.get(axis.head, {}))
@@ -51,20 +53,20 @@ def _value(axis: Axis, index: int, point: Point) -> Any:
 def _system(source: Node | str) -> Any:
     """Not spelt out in full, since a swept field can change what the others come to."""
     if isinstance(source, str):
-        return _system_name(source, Path())
-    folder = Path(source.source.name).parent
+        return _system_name(source, SourceFile(""))
     if not source.is_mapping:
-        return _system_name(source.text(), folder)
+        return _system_name(source.text(), source.source)
     return {
-        key: _system_name(str(value), folder) if spelt(key) == "base" and value else value
+        key: _system_name(str(value), source.source) if spelt(key) == "base" and value else value
         for key, value in plain(source).items()
     }
 
 
-def _system_name(name: str, folder: Path) -> str:
+def _system_name(name: str, named_in: SourceFile) -> str:
     if name.strip().lower().replace("_", "-") in PRESETS:
         return name
-    return os.path.abspath(folder / os.path.expanduser(name))
+    path = Path(named_in.name).parent / os.path.expanduser(name)
+    return os.path.abspath(present_path(path, named_in))
 
 
 def fingerprint(study: Study) -> str:

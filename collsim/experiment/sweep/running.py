@@ -85,7 +85,7 @@ class _Keeper:
 
     def save(self, outcomes: Mapping[int, Outcome]) -> None:
         summary = summarise(self.study, outcomes)
-        files = experiment_files(self.keys)
+        files = experiment_files(self.keys, self.study.out)
         if len(outcomes) < len(self.study.points):
             entries = f"{journal.heading(self.fingerprint)}\n{journal.lines(outcomes)}"
             files[folder.JOURNAL_FILE] = folder.text(entries)
