@@ -162,6 +162,13 @@ class ResourceError(CollsimError):
     """Out of memory, disk or time, or a rank was lost."""
 
 
+class Signalled(KeyboardInterrupt):
+    """A signal, given by its name, asks the command to end. It unwinds as Ctrl-C does."""
+
+    def __str__(self) -> str:
+        return f"stopped by {self.args[0]}"
+
+
 class Invalid(Exception):
     """A fact raised by a rule that does not know the place; `located` adds it."""
 

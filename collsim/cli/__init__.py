@@ -11,7 +11,7 @@ import click
 
 import collsim
 from collsim.cli import bench, calibrate, check, diff, doctor, init, opt, predict, report, run, test
-from collsim.cli.interrupts import end_soon_after_interrupt
+from collsim.cli.interrupts import end_soon_after_signal, stopper
 from collsim.cli.process import closed_pipe_ignored, discard_output, is_lead, show_traceback
 
 _ALLOCATIONS_PER_COLLECTION = 100_000  # importing makes many objects, and no garbage
@@ -47,7 +47,7 @@ def command() -> None:
 def main() -> NoReturn:
     if "_COLLSIM_COMPLETE" in os.environ:
         _complete()
-    end_soon_after_interrupt(announces=is_lead())
+    end_soon_after_signal(is_lead=is_lead())
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     if not is_lead():
@@ -73,7 +73,12 @@ def _run_command() -> int:
     """Click's own `main` would end a closed pipe or Ctrl-C with 1, which means `values differ`."""
     try:
         with closed_pipe_ignored(), command.make_context("collsim", sys.argv[1:]) as context:
-            command.invoke(context)
+            try:
+                if is_lead():  # any other rank must first join its world, which would wait for it
+                    stopper.release()
+                command.invoke(context)
+            finally:
+                stopper.hold()
     except click.exceptions.Exit as request:
         return request.exit_code
     except click.ClickException as error:

@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from collsim.errors import InputError, ResourceError
+from collsim.cli.interrupts import stop_signals
+from collsim.errors import InputError, ResourceError, Signalled
 from collsim.runtime.failures import Interrupted
 from collsim.runtime.startup import WAYS_TO_GET_MPI
 
@@ -71,14 +72,17 @@ def relaunch(ranks: int) -> NoReturn:
 
     def pass_on(number: int, frame: object) -> None:
         received.append(number)
-        job.send_signal(number)
+        # Launchers have their own uses for the other signals.
+        job.send_signal(number if number == signal.SIGINT else signal.SIGTERM)
 
     signal.set_wakeup_fd(-1)  # the ranks see to it that Ctrl-C ends them soon
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, *stop_signals()):
         signal.signal(number, pass_on)
     code = job.wait()
-    if received:
-        sys.exit(128 + received[0])
+    if received and received[0] == signal.SIGINT:
+        sys.exit(Interrupted.exit_code)
+    if received and code != ResourceError.exit_code:  # Open MPI gives the ranks no time to say it
+        raise Signalled(signal.Signals(received[0]).name)
     if code not in _OUR_EXIT_CODES:
         raise ResourceError(
             f"a rank was lost, and the launcher ended with status {code}",

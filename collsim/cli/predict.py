@@ -11,7 +11,7 @@ import click
 
 from collsim.api.options import RunOptions
 from collsim.cli import options
-from collsim.cli.process import closed_pipe_ignored, is_lead
+from collsim.cli.process import closed_pipe_ignored, is_lead, joined_world
 from collsim.cli.sweep import swept
 from collsim.cli.target import Target, is_experiment, resolve
 
@@ -45,10 +45,7 @@ def command(target: str, allow_plugins: bool, **given: Any) -> None:
     It needs no tensor data and no MPI.
     """
     if is_experiment(target):
-        from collsim.runtime import World
-
-        world = World.join()
-        with world.guard():
+        with joined_world() as world:
             if swept("predict", target, given, world, allow_plugins):
                 return
     if is_lead():

@@ -11,6 +11,7 @@ from functools import cache, wraps
 from typing import TYPE_CHECKING, ParamSpec
 
 from collsim.api.options import check_option
+from collsim.cli.interrupts import stopper
 from collsim.errors import InputError
 
 if TYPE_CHECKING:
@@ -58,15 +59,23 @@ def closed_pipe_ignored() -> Iterator[None]:
 @contextmanager
 def joined_world() -> Iterator[World]:
     """Around a command that all ranks run, so that a failure on any of them ends them all."""
+    stopper.hold()
     from collsim.runtime import World
 
     world = World.join()
+    if world.link:
+        stopper.end_job = world.link.abort
     with world.guard():
         try:
+            stopper.release()
             yield world
         except Exception as error:
             show_traceback(error)
             raise
+        finally:
+            stopper.hold()  # the ranks now agree on how it ended
+    if world.rank == 0:
+        stopper.release()
 
 
 def show_traceback(error: BaseException) -> None:

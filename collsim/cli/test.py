@@ -8,6 +8,7 @@ from collections import Counter
 import click
 
 from collsim.api.options import ENGINES, EngineName
+from collsim.cli.process import joined_world
 from collsim.errors import InputError
 
 
@@ -27,11 +28,10 @@ def command(files: tuple[str, ...], engine: EngineName) -> None:
     """
     from collsim.api.running import shared_source
     from collsim.api.testing import Outcome, run_cases
-    from collsim.runtime import World
 
-    world, exit_code = World.join(), 0
+    exit_code = 0
     counts: Counter[str] = Counter()
-    with world.guard():
+    with joined_world() as world:
         for path in files:
             try:
                 with world.agree():

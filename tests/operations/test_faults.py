@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -22,8 +23,9 @@ COLLSIM = [sys.executable, "-m", "collsim"]
 PATIENCE = 90  # only so that a failure ends
 # A kernel that tells us its process, and then keeps Python's signal handlers waiting.
 PLUGIN = """import hashlib, os, pathlib
+from collsim.runtime.host import launch
 def mark(x):
-    pathlib.Path(f"{os.getpid()}.pid").touch()
+    pathlib.Path(f"{launch() and launch().rank}.{os.getpid()}.pid").touch()
     return x
 def stall(x):
     mark(x)
@@ -55,6 +57,10 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
+def print_time(fault, seconds):
+    print(f"\n{fault}: gone after {seconds:.1f} s")
+
+
 @pytest.fixture
 def earlier(tmp_path):
     """A folder that holds `out`, an earlier result. A test fails if anything in it changes."""
@@ -68,43 +74,87 @@ def earlier(tmp_path):
 @pytest.mark.parametrize(
     ("function", "ranks", "victim", "number", "status", "message"),
     [
-        ("mark", 2, "rank", signal.SIGKILL, 4, "a rank was lost"),
+        ("mark", 2, "rank 1", signal.SIGKILL, 4, "a rank was lost"),
         ("mark", 2, "command", signal.SIGINT, 130, ""),
         ("mark", 2, "command", signal.SIGKILL, -signal.SIGKILL, ""),
+        ("mark", 2, "command", signal.SIGHUP, 4, "error: stopped by SIG"),
+        ("mark", 1, "command", signal.SIGTERM, 4, "error: stopped by SIGTERM"),
         ("stall", 2, "command", signal.SIGINT, 130, ""),
         ("stall", 1, "command", signal.SIGINT, 130, "error: interrupted"),
     ],
 )
-def test_a_signal_ends_every_rank(
-    function, ranks, victim, number, status, message, earlier, environment, tmp_path
-):
+def test_a_signal_ends_every_rank(function, ranks, victim, number, status, message, signalled):
+    code, said = signalled([], ["--ranks", str(ranks)], function, ranks, victim, number)
+    assert code == status, said
+    assert message in said and said.count("error:") <= 1, said
+
+
+@pytest.mark.parametrize(
+    ("function", "victim", "number"),
+    [
+        ("mark", "rank 1", signal.SIGTERM),
+        ("mark", "rank 0", signal.SIGHUP),
+        ("mark", "rank 1", signal.SIGUSR1),
+        ("mark", "all ranks", signal.SIGUSR2),
+        ("mark", "all ranks", signal.SIGXCPU),
+        ("stall", "rank 1", signal.SIGTERM),
+        ("stall", "all ranks", signal.SIGTERM),
+    ],
+)
+def test_a_rank_under_mpirun_is_stopped_with_one_message(function, victim, number, signalled):
+    code, said = signalled(["mpirun", "-n", "2"], [], function, 2, victim, number)
+    assert code == 4, said
+    assert said.count("error:") == 1 and f"error: stopped by {number.name}\n" in said, said
+
+
+def test_a_hang_up_is_ignored_under_nohup(signalled):
+    code, said = signalled(["nohup"], ["--max-seconds", "1"], "mark", 1, "command", signal.SIGHUP)
+    assert code == 4 and "SIGHUP" not in said and "loop" in said, said
+
+
+@pytest.fixture
+def signalled(earlier, environment, tmp_path):
+    return partial(signal_a_job, tmp_path, environment)
+
+
+def default_signals():
+    for number in (signal.SIGINT, signal.SIGHUP):  # `&` and `nohup` would ignore them
+        signal.signal(number, signal.SIG_DFL)
+
+
+def signal_a_job(tmp_path, environment, launcher, options, function, ranks, victim, number):
+    """Its exit code and messages, once no process is left."""
     (tmp_path / "plugin.py").write_text(PLUGIN)
     (tmp_path / "p.hlo").write_text(MARKED_LOOP if function == "mark" else FOREIGN)
     (tmp_path / "e.yaml").write_text(
         f"program: p.hlo\nout: results/out\ncustom_calls: {{Twice: 'plugin.py:{function}'}}\n"
     )
     job = subprocess.Popen(
-        [*COLLSIM, "run", "e.yaml", "--allow-plugins", "--ranks", str(ranks)],
+        [*launcher, *COLLSIM, "run", "e.yaml", "--allow-plugins", *options],
         cwd=tmp_path,
         env=environment,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # `&` would ignore it
+        preexec_fn=default_signals,
     )
     try:
         wait_until(lambda: len(list(tmp_path.glob("*.pid"))) == ranks)
-        os.kill(job.pid if victim == "command" else int(max(tmp_path.glob("*.pid")).stem), number)
+        pids = [int(path.suffixes[0][1:]) for path in sorted(tmp_path.glob("*.pid"))]
+        victims = {"command": [job.pid], "rank 0": pids[:1], "rank 1": pids[1:], "all ranks": pids}
+        for pid in victims[victim]:
+            os.kill(pid, number)
         began = time.monotonic()
         said = job.communicate(timeout=PATIENCE)[1]
         wait_until(lambda: not processes_in(tmp_path))
-        print(f"{number.name} to a {victim}: gone after {time.monotonic() - began:.1f} s")
+        print_time(
+            f"{number.name} to {victim} ({function}, {ranks} ranks)", time.monotonic() - began
+        )
     finally:
         job.kill()
-    assert job.returncode == status, said
-    assert message in said and "Traceback" not in said
-    assert said.count("error:") <= 1, said
+    assert "Traceback" not in said, said
+    return job.returncode, said
 
 
 @pytest.fixture
@@ -126,6 +176,7 @@ def on_small_disk(tmp_path, environment):
 
 
 def test_a_full_disk_leaves_the_earlier_result(on_small_disk, earlier, tmp_path):
+    began = time.monotonic()
     done = on_small_disk(
         'cp -r results/out disk; "$@" run large.hlo --ranks 2 --out disk/out\n'
         "code=$?; cp -r disk after; exit $code"
@@ -134,14 +185,17 @@ def test_a_full_disk_leaves_the_earlier_result(on_small_disk, earlier, tmp_path)
     assert done.stderr.count("cannot write results to disk/out: No space left") == 1
     assert contents(tmp_path / "after") == contents(earlier)
     wait_until(lambda: not processes_in(tmp_path))
+    print_time("a full disk, from the start of the command", time.monotonic() - began)
 
 
 def test_a_folder_that_cannot_be_written_is_refused_before_the_run(on_small_disk, tmp_path):
     (tmp_path / "loop.hlo").write_text(nested_loops("yes", "short"))
+    began = time.monotonic()
     done = on_small_disk('mount -o remount,ro disk; "$@" run loop.hlo --ranks 2 --out disk/out')
     assert done.returncode == 2, done.stderr
     assert done.stderr.count("Read-only file system") == 1
     wait_until(lambda: not processes_in(tmp_path))
+    print_time("an unwritable folder, from the start of the command", time.monotonic() - began)
 
 
 @pytest.mark.parametrize("name", ["out", "new"])
