@@ -145,13 +145,21 @@ class Propagation:
         # Where they conflict, the largest array keeps its layout: it is the dearest to move.
         known = [(i, self.layouts[v]) for i, v in enumerate(link.values) if v in self.layouts]
         known.sort(key=lambda pair: -link.values[pair[0]].tensor.size)
+        # Tensors that are alike say and are told the same, and a concatenate may have thousands.
+        factors, own_layouts = link.factors, dict(known)
+        distinct: dict[object, tuple[int, Layout]] = {}
+        for i, layout in known:
+            distinct.setdefault((factors.tensors[i], layout), (i, layout))
+        proposed: dict[object, Layout] = {}
         # A small array says little of its broadcast, so that direction comes last.
         receivers = 1 if link.round > last else len(link.values)
         for tensor, value in enumerate(link.values[:receivers] if known else ()):
-            own = {factor for factors in link.factors.tensors[tensor] for factor in factors}
-            relevant = [(i, _only(link.factors, i, layout, own)) for i, layout in known]
-            relevant.sort(key=lambda pair: pair[0] != tensor)
-            yield value, link.factors.layout(tensor, assign(link.factors, relevant))
+            if (key := (factors.tensors[tensor], own_layouts.get(tensor))) not in proposed:
+                own = {factor for each in factors.tensors[tensor] for factor in each}
+                first = [(tensor, own_layouts[tensor])] if tensor in own_layouts else []
+                relevant = [(i, _only(factors, i, x, own)) for i, x in (*first, *distinct.values())]
+                proposed[key] = factors.layout(tensor, assign(factors, relevant))
+            yield value, proposed[key]
 
     def _grow(self, value: Value, proposed: Layout) -> bool:
         if not isinstance(value.type, TensorType):

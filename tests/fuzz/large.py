@@ -75,6 +75,22 @@ def wide_tuple(count):
     )
 
 
+def packed(count):
+    """Many arrays are joined and cut apart again, as gradients are for one all-reduce."""
+    cuts = (f"s{n} = f32[8] slice(c), slice={{[{8 * n}:{8 * n + 8}]}}" for n in range(count))
+    return entry(
+        lines("p{n} = f32[8] parameter({n})", count),
+        f"c = f32[{8 * count}] concatenate({listed('p{n}', count)}), dimensions={{0}}",
+        *cuts,
+        f"t = ({listed('f32[8]', count)}) tuple({listed('s{n}', count)})",
+    )
+
+
+def on_devices(count):
+    line = "y = f32[8] all-reduce(x0), to_apply=sum"
+    return f"HloModule m, replica_count={count}\n" + SUM + entry(X, line)
+
+
 def wide_mlir_tuple(count):
     element = "%e{n} = mhlo.get_tuple_element %x[{n}] : (!t) -> " + SCALAR
     return f"!t = tuple<{listed(SCALAR, count)}>\n" + function(lines(element, count), argument="!t")
@@ -91,6 +107,7 @@ def measurements(start, piece):
 
 RUN = ("run", "{}", "--engine", "reference")
 PREDICT = ("predict", "{}", "--system", "h100")
+PARTITION = ("check", "{}", "--mesh=a=2", "--sharding=0=a")
 ADDS = chain("x{next} = f32[8] add(x{n}, x0)")
 REDUCTIONS = chain("x{next} = f32[8] all-reduce(x{n}), to_apply=sum, replica_groups={{{{0,1}}}}")
 RESHAPES = chain("y{n} = f32[2,4] reshape(x{n})\nx{next} = f32[8] reshape(y{n})")
@@ -111,10 +128,20 @@ LARGE = {
     "parameters.hlo": Large(many_parameters, 1000, RUN),
     "parameters_predicted.hlo": Large(many_parameters, 1000, PREDICT),
     "tuple.hlo": Large(wide_tuple, 2000, RUN),
+    "tuple_partitioned.hlo": Large(wide_tuple, 2000, PARTITION),
+    "packed.hlo": Large(packed, 2000, RUN),
+    "devices.hlo": Large(on_devices, 100_000, RUN),
+    "devices_predicted.hlo": Large(on_devices, 100_000, PREDICT),
+    "devices_on_torus.hlo": Large(on_devices, 100_000, (*PREDICT[:-1], "tpu-v5p")),
+    "devices_partitioned.hlo": Large(
+        lambda n: entry(f"x = f32[{n}] parameter(0), sharding={{devices=[{n}]<=[{n}]}}"),
+        100_000,
+        RUN,
+    ),
     "tuple.mlir": Large(wide_mlir_tuple, 2000),
     "chain.hlo": Large(ADDS, 2000, RUN),
     "chain_predicted.hlo": Large(ADDS, 2000, PREDICT),
-    "chain_partitioned.hlo": Large(ADDS, 2000, ("check", "{}", "--mesh=a=2", "--sharding=0=a")),
+    "chain_partitioned.hlo": Large(ADDS, 2000, PARTITION),
     "reshapes.hlo": Large(RESHAPES, 1000, RUN),
     "collectives.hlo": Large(REDUCTIONS, 1000, RUN),
     "collectives_predicted.hlo": Large(REDUCTIONS, 1000, PREDICT),

@@ -1,9 +1,11 @@
+import cProfile
 import io
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from fuzz.large import LARGE
 from fuzz.oversized import OVERSIZED, call_tree, command_for, entry, function
 
 import collsim
@@ -101,3 +103,20 @@ def test_the_best_compression_is_not_taken_for_a_false_claim(tmp_path):
     result = collsim.run(collsim.parse(function(argument="tensor<?xf32>")), tmp_path / "in.npz")
 
     assert result.outputs[0].shape == (1, 1 << 22)
+
+
+def calls_made(action):
+    profile = cProfile.Profile()
+    assert profile.runcall(action)[0] == 0
+    return sum(entry.callcount for entry in profile.getstats())
+
+
+@pytest.mark.parametrize("name", ["tuple.hlo", "tuple_partitioned.hlo", "packed.hlo"])
+def test_a_wide_concatenate_takes_calls_in_proportion_to_its_operands(name, tmp_path, command):
+    text_of, _, words, _ = LARGE[name]
+    calls = []
+    for operands in (50, 50, 400):  # the first also imports
+        (tmp_path / name).write_text(text_of(operands))
+        calls.append(calls_made(lambda: command(*(word.format(name) for word in words))))
+
+    assert calls[2] < 10 * calls[1]

@@ -68,15 +68,19 @@ def test_spans_load_a_torus_as_its_routes_do(topology, shape, groups):
         np.testing.assert_allclose(got, want, 1e-12)
 
 
-def test_a_halo_has_no_op_for_each_device(tmp_path, command):
-    """All but two of the 1,000 shards of the operand are padding."""
-    text = entry("x = f32[2] parameter(0)  z = f32[] constant(7)", "y = f32[2000] pad(x, z),")
-    (tmp_path / "p.hlo").write_text(text.replace("z),", "z), padding=1_1997"))
-    placement = {"mesh": {"a": 1000}, "shardings": {"in0": ["a"], "out0": ["a"]}}
-    flags = "--mesh=a=1000", "--sharding=0=a", "--sharding=out0=a"
+def test_a_halo_has_no_op_for_each_shard_that_nobody_needs(tmp_path, command):
+    """Two of 300 shards hold data, and the windows reach 200 places on."""
+    window = "window={size=200x1 pad=1_198x0_0}"
+    given = "x = f32[2,512] parameter(0)  z = f32[] constant(0)"
+    lines = given, "y = f32[2,512] reduce-window(x, z),"
+    adder = "sum { a = f32[] parameter(0)  b = f32[] parameter(1)  c = f32[] add(a, b) }"
+    (tmp_path / "p.hlo").write_text(adder + entry(*lines, f"{window}, to_apply=sum"))
+    placement = {"mesh": {"a": 300}, "shardings": {"in0": ["a", None], "out0": ["a", None]}}
+    flags = "--mesh=a=300", "--sharding=0=a,None", "--sharding=out0=a,None"
 
-    result = collsim.run(tmp_path / "p.hlo", {"global_in0": np.array([1, 2])}, **placement)
+    result = collsim.run(tmp_path / "p.hlo", {"global_in0": np.tile([[1], [2]], 512)}, **placement)
     status, printed = command("opt", "p.hlo", "--to", "partitioned", *flags)
 
-    assert result.global_outputs[0].tolist() == [7, 1, 2] + [7] * 1997
-    assert status == 0 and "collective-permute" in printed and printed.count("\n") < 100
+    assert result.global_outputs[0].tolist() == [[3] * 512] * 2
+    assert status == 0 and "collective-permute" in printed
+    assert len(printed.partition("concatenate(")[2].partition(")")[0].split(",")) < 10
