@@ -6,7 +6,7 @@ import csv
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +30,7 @@ _KINDS |= {"alltoall": ALL_TO_ALL, "broadcast": BROADCAST}
 _SHORTEST_TIME, _LONGEST_TIME = 1e-9, 1e15  # microseconds
 _COLUMNS = ("collective", "devices", "nodes", "bytes", "time_us")
 _HEADING = re.compile(r"(?=.*bytes)(?=.*time[\W_]*us)", re.I)
+_ONE_GROUP = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
 _LAUNCHER_PREFIX = re.compile(r"^\s*(\[\d+,\d+\]\s*<stdout>:|\d+:\s)")
 _PROGRAM = re.compile(r"\b([a-z_]{1,64})_perf", re.I)
 _RANK = re.compile(r"#\s*Rank\s+(\d{1,9})\s.{0,200}?\bon\s+(\S+)", re.I)
@@ -137,19 +138,38 @@ def _csv_points(lines: list[tuple[Location, str]]) -> Iterator[_Point]:
             ]
             raise InputError(f"the file needs one column `{name}`", lines[0][0], notes)
     needed = max(names.index(name) for name in _COLUMNS if name in names) + 1
-    for place, line in lines[1:]:
-        row = cells(place, line)
+    rows = [(place, cells(place, line)) for place, line in lines[1:]]
+    column = names.index("time_us")
+    marks = {_decimal_mark(row[column]) for _, row in rows if len(row) > column}
+    for place, row in rows:
         if row == heading:  # files that were joined
             continue
         if len(row) < needed or any(row[len(names) :]):
             raise InputError(f"the row has {len(row)} cells, but the heading {len(names)}", place)
         values = dict(zip(names, row, strict=False))
         with located(place):
+            for name in _COLUMNS[1:]:
+                _check_mark(values.get(name, ""), marks if name == "time_us" else marks - {"."})
             devices, nodes = (_count(name, values.get(name)) for name in ("devices", "nodes"))
             size, time = _size(values["bytes"]), _time(values["time_us"], delimiter)
         if size and not time:
             raise InputError("`time_us` must be above zero", place)
         yield _Point(Setting(values.get("collective"), devices, nodes), size, time, place)
+
+
+def _decimal_mark(text: str) -> str | None:
+    """The point or comma that can only be marking decimals."""
+    found = re.search(r"[.,](?=\d+$)", text)
+    return found[0] if found and not _ONE_GROUP.fullmatch(text) else None
+
+
+def _check_mark(text: str, marks: Container[str | None]) -> None:
+    """`marks` are those of decimals in the file. The other may then be grouping thousands."""
+    if (found := _ONE_GROUP.fullmatch(text)) and (other := ",."[found[1] == ","]) in marks:
+        raise Invalid(
+            f"{text!r} could have decimals or thousands: other rows mark decimals by {other!r}",
+            "write numbers with one decimal mark, and without grouping",
+        )
 
 
 def _count(name: str, text: str | None) -> int | None:
@@ -162,7 +182,7 @@ def _count(name: str, text: str | None) -> int | None:
 
 
 def _size(text: str) -> int:
-    if re.fullmatch(r"\d{1,3}([,\s']\d{3})+", text):
+    if re.fullmatch(r"\d{1,3}([,\s']\d{3})+|\d{1,3}(\.\d{3}){2,}", text):
         text = re.sub(r"\D", "", text)
     try:
         size = parse_bytes(text)
@@ -176,7 +196,9 @@ def _size(text: str) -> int:
 def _time(text: str, delimiter: str) -> float:
     """A comma is a decimal mark, unless it could as well be grouping thousands."""
     text = re.sub(r"(?<=\d)[\s'](?=\d{3})", "", text)
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text) and delimiter != ";":
+    if re.fullmatch(r"\d{1,3}(\.\d{3})+,\d*", text):
+        text = text.replace(".", "")
+    elif re.fullmatch(r"[1-9]\d{0,2},\d{3}", text) and delimiter != ";":
         raise Invalid(f"the comma in {text!r} could mark decimals or thousands", "use a point")
     is_grouped = re.fullmatch(r"\d{1,3}(,\d{3})+\.\d*", text)
     number = _number(text.replace(",", "" if is_grouped else "."))

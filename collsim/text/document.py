@@ -251,6 +251,7 @@ def read_document(source: SourceFile) -> Node:
         location = _location(source, error.problem_mark or error.context_mark)
         problem = ", ".join(filter(None, [error.context, error.problem]))
         notes = ["YAML is indented with spaces, never tabs"] if "'\\t'" in problem else []
+        notes += ["remove Markdown's ``` lines"] if "'`'" in problem else []
         raise InputError(f"not valid YAML: {problem}", location, notes) from None
     except yaml.reader.ReaderError as error:
         raise InputError(f"not valid YAML: {error.reason}", source.at(error.position)) from None

@@ -47,6 +47,7 @@ FOUND = [
     ("a.yaml", f"program: a\nrepeat: {'9' * 400}", "at most 128 bits"),
     ("a.yaml", f"program: a\nsweep: {{rtol: {{from: {'9' * 400}.5, to: 1}}}}", "must be a number"),
     ("a.yaml", "collective: all-reduce\nsize: 8\nsystem: {nic_gbit_s: 1e-320}", "above zero"),
+    ("a.yaml", "```yaml\nprogram: a\n```", "remove Markdown's"),
     ("result.json", "[" * 100_000, "not valid JSON"),
     ("result.json", "1" * 5000, "not valid JSON"),
     ("a.log", f"# Rank {'9' * 5000} on a\n8 2 float sum 1.0 0.01 0.01", "does not state"),

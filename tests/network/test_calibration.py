@@ -7,6 +7,7 @@ from collsim.errors import InputError, SourceFile
 from collsim.network.sweeps import Setting, read_sweeps
 
 HEADING = "collective,devices,nodes,bytes,time_us\n"
+SEMICOLONS = HEADING.replace(",", ";")
 RANKS = "".join(
     f"#  Rank  {rank} Group  0 Pid  7 on  host{rank // 2} device  0 [0x07] GPU\n"
     for rank in range(4)
@@ -40,6 +41,7 @@ def read(text, **given):
         "12.5\t1KiB\t2\t4.0\tall-reduce\n1.25E3\t1,048,576\t2\t4\tall-reduce",
         f"Our cluster, March\n```\n{HEADING}all-reduce,4,2,1 024,12.5\n"
         "all-reduce,4,2,1 048 576,1 250\n```",
+        SEMICOLONS + "all-reduce;4;2;1024;12,5\nall-reduce;4;2;1.048.576;1.250,0",
         NEW_LOG,
         OLD_LOG,
         "".join(f"[1,0]<stdout>:{line}\n" for line in NEW_LOG.splitlines()),
@@ -70,6 +72,9 @@ def test_bare_rows_take_their_setting_from_the_user():
         ("collective,bytes,time_ms\n", 1, "time_us"),
         (HEADING + "all-reduce,4,2,1024,12,5", 2, "6 cells"),
         (HEADING + 'all-reduce,4,2,1024,"1,250"', 2, "decimals or thousands"),
+        (SEMICOLONS + "all-reduce;4;2;8;12,5\nall-reduce;4;2;16;1.250", 3, "decimals or thousands"),
+        (SEMICOLONS + "all-reduce;4;2;8;12.5\nall-reduce;4;2;16;1,250", 3, "decimals or thousands"),
+        (SEMICOLONS + "all-reduce;4;2;4.000;12,5", 2, "decimals or thousands"),
         (HEADING + "all-reduce,4,2,1024,0", 2, "above zero"),
         (HEADING + "all-reduce,4,2,1024,nan", 2, "microseconds"),
         (HEADING + "all-reduce,4,3,1024,1", 2, "evenly"),
