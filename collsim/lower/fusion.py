@@ -13,6 +13,7 @@ from collsim.ir.affine import row_major_strides, weighted_sum
 from collsim.ir.rewrite import map_bodies, without_dead_ops
 from collsim.lower import nest
 from collsim.lower.body import body_of
+from collsim.lower.chains import merge_chains
 from collsim.lower.in_place import update_in_place
 from collsim.lower.indices import flatten, patches_of
 from collsim.lower.nest_builder import NestBuilder, Part, Position, Sketch, build_nests
@@ -31,7 +32,7 @@ from collsim.lower.products import plan_product
 
 def fuse(module: Module) -> Module:
     def fused(body: Region) -> Region:
-        return update_in_place(without_dead_ops(_Fuser(body, {}).run()))
+        return update_in_place(merge_chains(without_dead_ops(_Fuser(body, {}).run())))
 
     return map_bodies(module, fused)
 

@@ -29,7 +29,7 @@ from collsim.lower.indices import (
 from collsim.lower.nest import Access, Nest
 from collsim.lower.placement import RESHAPES, dims_of, is_view
 
-_MOST_PIECES = 16
+_MOST_PIECES = 32  # a stencil in three dimensions has 27
 _SMALLEST_CUT = 1024  # points; below it one more nest costs more than a copy
 
 
