@@ -73,6 +73,14 @@ def compare(predicate: str, x: Scalar, y: Scalar) -> Scalar:
     return a.equals(c).choose(b.compare(predicate, d), a.compare(predicate, c))
 
 
+def _magnitude(x: Scalar) -> Scalar:
+    if x.dtype is C128:
+        return x.emit(scalar.magnitude)
+    (a, b), (c, d) = x.parts, x.to(C128).parts  # whose squares cannot overflow
+    length = (c * c + d * d).apply(scalar.sqrt).to(x.dtype.real)
+    return (abs(a).equals(math.inf) | abs(b).equals(math.inf)).choose(math.inf, length)
+
+
 def _sign(x: Scalar) -> Scalar:
     (a, b), length = x.parts, x.emit(scalar.magnitude)
     return length.equals(0).choose(0, (a / length).with_imaginary(b / length))
@@ -173,7 +181,7 @@ FORMULAS: dict[OpDef, Callable[..., Scalar]] = {
     mhlo.negate: negate,
     mhlo.maximum: lambda x, y: compare("ge", x, y).choose(x, y),
     mhlo.minimum: lambda x, y: compare("le", x, y).choose(x, y),
-    mhlo.abs_: lambda x: x.to(C128).emit(scalar.magnitude).to(x.dtype.real),
+    mhlo.abs_: _magnitude,
     mhlo.sign: _in_double(_sign),
     mhlo.power: _in_double(_power),
     mhlo.atan2: _in_double(_atan2),

@@ -43,26 +43,66 @@ def test_narrowing_rounds_as_ml_dtypes_does_around_every_tie(dtype):
         same_numbers(got, x.astype(dtype.numpy))
 
 
-@pytest.mark.parametrize(
-    ("opcode", "exact"), [("exponential", np.exp), ("log", np.log), ("tanh", np.tanh), ("erf", erf)]
-)
-def test_f32_functions_are_within_two_ulp(opcode, exact, engine):
-    rng = np.random.default_rng(0)
-    edges = [0, -0.0, np.inf, -np.inf, np.nan, 1, 88.72, 88.73, -103.9, -104.1, 1e-45, 0.625, 0.93]
-    x = np.concatenate(
-        [
-            rng.integers(1 << 32, size=1 << 18, dtype=np.uint32).view(np.float32),
-            rng.uniform(-5, 5, 1 << 18).astype(np.float32),
-            rng.uniform(-110, 95, 1 << 16).astype(np.float32),
-            np.float32(edges),
-        ]
-    )
-    got = run(f"ROOT y = f32[{x.size}] {opcode}(p0)", x, engine=engine)
+EDGES = [0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 88.72, 88.73, -103.9, -104.1, 1e-45, 0.625, 0.93]
 
+
+def any_floats(rng, count):
+    return rng.integers(1 << 32, size=count, dtype=np.uint32).view(np.float32)
+
+
+def worst_ulps(opcode, exact, *operands, engine):
+    names = ", ".join(f"p{at}" for at in range(len(operands)))
+    got = run(f"ROOT y = f32[{operands[0].size}] {opcode}({names})", *operands, engine=engine)
     with np.errstate(all="ignore"):
-        expected = exact(x.astype(np.float64))
+        expected = exact(*(x.astype(np.result_type(x, np.float64)) for x in operands))
         rounded = expected.astype(np.float32)
     ordinary = np.isfinite(rounded) & (expected != 0)
     same_numbers(got[~ordinary], rounded[~ordinary])
-    ulps = np.abs(got[ordinary] - expected[ordinary]) / np.spacing(np.abs(rounded[ordinary]))
-    assert ulps.max() <= 2
+    steps = np.spacing(np.minimum(np.abs(rounded[ordinary]), np.float32(3e38)))
+    return (np.abs(got[ordinary] - expected[ordinary]) / steps).max()
+
+
+@pytest.mark.parametrize(
+    ("opcode", "exact", "ulps"),
+    [
+        ("exponential", np.exp, 2),
+        ("log", np.log, 2),
+        ("tanh", np.tanh, 2),
+        ("erf", erf, 2),
+        ("exponential-minus-one", np.expm1, 1),
+        ("log-plus-one", np.log1p, 1),
+        ("sine", np.sin, 1),
+        ("cosine", np.cos, 1),
+    ],
+)
+def test_f32_functions_keep_their_bounds(opcode, exact, ulps, engine):
+    rng = np.random.default_rng(0)
+    zeros_of_sines = np.pi / 2 * rng.integers(-(1 << 20), 1 << 20, 1 << 17)
+    drawn = [rng.uniform(-5, 5, 1 << 18), rng.uniform(-110, 95, 1 << 16), zeros_of_sines, EDGES]
+    x = np.concatenate([any_floats(rng, 1 << 18), *map(np.float32, drawn)])
+
+    assert worst_ulps(opcode, exact, x, engine=engine) <= ulps
+
+
+def test_f32_powers_are_within_one_ulp_and_have_the_special_cases_of_c(engine):
+    rng, count = np.random.default_rng(0), 1 << 16
+    special = np.float32([*EDGES, 0.5, -0.5, 2, -2, 3, -3, 2**24 - 1, -(2**24), 3e38])
+    pairs = [
+        [axis.ravel() for axis in np.meshgrid(special, special)],
+        (any_floats(rng, count), any_floats(rng, count)),
+        (any_floats(rng, count), rng.uniform(-1.2, 1.2, count)),
+        (rng.uniform(-9, 9, count), rng.integers(-50, 50, count)),
+        (rng.uniform(0.999, 1.001, count), rng.uniform(-1e5, 1e5, count)),
+    ]
+    x, y = (
+        np.concatenate([np.float32(part) for part in side]) for side in zip(*pairs, strict=True)
+    )
+
+    assert worst_ulps("power", np.power, x, y, engine=engine) <= 1
+
+
+def test_the_size_of_a_c64_neither_overflows_nor_loses_an_infinity(engine):
+    pairs = np.stack(np.meshgrid(np.float32(EDGES), np.float32(EDGES)), axis=-1).ravel()
+    x = np.concatenate([pairs, any_floats(np.random.default_rng(0), 1 << 16)]).view(np.complex64)
+
+    assert worst_ulps("abs", lambda z: np.hypot(z.real, z.imag), x, engine=engine) <= 1

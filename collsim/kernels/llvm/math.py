@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from collsim.kernels.llvm.writer import Reg, Writer, constant
 
@@ -28,13 +28,6 @@ _LOG_ERFC = (
 )
 
 
-def _polynomial(w: Writer, x: Reg, coefficients: Sequence[float]) -> Reg:
-    total = constant(coefficients[-1], "float", x.lanes)
-    for coefficient in coefficients[-2::-1]:
-        total = w.intrinsic("fmuladd", total, x, coefficient)
-    return total
-
-
 def _at_most(w: Writer, x: Reg, limit: float) -> Reg:
     """Keeps NaN."""
     return w.select(w.compare("ogt", x, limit), limit, x)
@@ -45,7 +38,7 @@ def _reduced_exp(w: Writer, x: Reg) -> tuple[Reg, Reg]:
     shifted = w.intrinsic("fmuladd", x, math.log2(math.e), _ROUNDER)
     n = w.binary("fsub", shifted, _ROUNDER)
     r = w.intrinsic("fmuladd", n, -_LN2_LOW, w.intrinsic("fmuladd", n, -_LN2_HIGH, x))
-    growth = w.intrinsic("fmuladd", w.binary("fmul", r, r), _polynomial(w, r, _EXP), r)
+    growth = w.intrinsic("fmuladd", w.binary("fmul", r, r), w.polynomial(r, _EXP), r)
     exponent = w.binary("sub", w.cast("bitcast", shifted, "i32"), _ROUNDER_BITS)
     return w.binary("fadd", growth, 1), exponent
 
@@ -76,7 +69,7 @@ def log(w: Writer, x: Reg) -> Reg:
     f = w.binary("fsub", mantissa, 1)
     s = w.binary("fdiv", f, w.binary("fadd", f, 2))
     square = w.binary("fmul", s, s)
-    rest = w.binary("fsub", w.binary("fmul", square, _polynomial(w, square, _LOG)), f)
+    rest = w.binary("fsub", w.binary("fmul", square, w.polynomial(square, _LOG)), f)
     small = w.intrinsic("fmuladd", s, rest, w.binary("fmul", n, _LN2_LOW))
     result = w.intrinsic("fmuladd", n, _LN2_HIGH, w.binary("fadd", small, f))
 
@@ -88,7 +81,7 @@ def log(w: Writer, x: Reg) -> Reg:
 def tanh(w: Writer, x: Reg) -> Reg:
     size, square = w.intrinsic("fabs", x), w.binary("fmul", x, x)
     cube = w.binary("fmul", size, square)
-    near = w.intrinsic("fmuladd", cube, _polynomial(w, square, _TANH), size)
+    near = w.intrinsic("fmuladd", cube, w.polynomial(square, _TANH), size)
     growth = _scaled(w, *_reduced_exp(w, w.binary("fmul", _at_most(w, size, 10), 2)))
     shortfall = w.binary("fdiv", constant(-2, "float", x.lanes), w.binary("fadd", growth, 1))
     far = w.binary("fadd", shortfall, 1)
@@ -97,8 +90,8 @@ def tanh(w: Writer, x: Reg) -> Reg:
 
 def erf(w: Writer, x: Reg) -> Reg:
     size = w.intrinsic("fabs", x)
-    near = w.intrinsic("fmuladd", size, _polynomial(w, w.binary("fmul", x, x), _ERF), size)
-    tail = _scaled(w, *_reduced_exp(w, _polynomial(w, _at_most(w, size, 4), _LOG_ERFC)))
+    near = w.intrinsic("fmuladd", size, w.polynomial(w.binary("fmul", x, x), _ERF), size)
+    tail = _scaled(w, *_reduced_exp(w, w.polynomial(_at_most(w, size, 4), _LOG_ERFC)))
     far = w.binary("fsub", constant(1, "float", x.lanes), tail)
     return w.intrinsic("copysign", w.select(w.compare("olt", size, 0.93), near, far), x)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from collsim.ir import DType
 from collsim.ir.dtypes import F32
-from collsim.kernels.llvm import math, narrow
+from collsim.kernels.llvm import math, narrow, wide_math
 from collsim.kernels.llvm.writer import Reg, Writer, constant, element_type
 from collsim.lower.body import Body, Node
 
@@ -39,6 +39,7 @@ _PREDICATES = {
     "ne": ("une", "ne", "ne"),
     **{name: (f"o{name}", f"s{name}", f"u{name}") for name in ("lt", "le", "gt", "ge")},
 }
+_F32_FUNCTIONS = wide_math.FUNCTIONS | math.FUNCTIONS
 _OTHERS = {"select", "neg", "ctlz", "convert", "bitcast", "constant", "argument", "index", "load"}
 
 
@@ -46,7 +47,7 @@ def is_lane_by_lane(node: Node) -> bool:
     """Whether the node calls the C library, or the like, once for each lane."""
     if node.op in ("rem", "div"):
         return node.op == "rem" or node.dtype.is_integer
-    if node.op in math.FUNCTIONS:
+    if node.op in _F32_FUNCTIONS:
         return node.dtype is not F32
     return not any(node.op in table for table in (_INSTRUCTIONS, _INTRINSICS, _PREDICATES, _OTHERS))
 
@@ -70,8 +71,8 @@ def compute(w: Writer, node: Node, operands: Sequence[Reg], source: DType) -> Re
         return w.intrinsic(_INTRINSICS[op][column], *operands)
     if op in _PREDICATES:
         return w.compare(_PREDICATES[op][column], *operands)
-    if op in math.FUNCTIONS and source is F32:
-        return math.FUNCTIONS[op](w, x)
+    if op in _F32_FUNCTIONS and source is F32:
+        return _F32_FUNCTIONS[op](w, *operands)
     match op:
         case "select":
             return w.select(*operands)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -116,6 +116,23 @@ class Writer:
     def intrinsic(self, name: str, a: Reg, *others: Reg | float) -> Reg:
         arguments = [a, *(_like(a, other) for other in others)]
         return self.call(f"llvm.{name}.{_suffix(a)}", arguments, a.element, a.lanes)
+
+    def polynomial(self, x: Reg, coefficients: Sequence[float]) -> Reg:
+        total = constant(coefficients[-1], x.element, x.lanes)
+        for coefficient in coefficients[-2::-1]:
+            total = self.intrinsic("fmuladd", total, x, coefficient)
+        return total
+
+    def rarely(self, condition: Reg, write: Callable[[], Reg], otherwise: Reg) -> Reg:
+        """The value that `write` gives, behind a branch."""
+        before, inside, after = self.block, self.name("b"), self.name("b")
+        self.statement(f"br {condition}, label %{inside}, label %{after}")
+        self.begin(inside)
+        value = write()
+        ways = f"[{value.name}, %{self.block}], [{otherwise.name}, %{before}]"
+        self.statement(f"br label %{after}")
+        self.begin(after)
+        return self.emit(f"phi {value.type} {ways}", value.element, value.lanes)
 
     def any(self, flags: Reg) -> Reg:
         if flags.lanes == 1:
