@@ -142,3 +142,18 @@ def test_a_damaged_cache_is_rebuilt(cache, cli, configs):
     assert kernels == {path: path.read_bytes() for path in kernels}
     first, second = (np.load(cache.parent / name / "outputs.npz") for name in ("first", "second"))
     np.testing.assert_array_equal(first["out0"], second["out0"])
+
+
+@pytest.mark.parametrize("length", [2, 5, 16, 37, 64])
+def test_loads_that_are_shuffled_stay_inside(length, guarded):
+    x = np.arange(2 * length - 1, dtype=np.float32)
+    z = (x[:length] + 1j * x[-length:]).astype(np.complex64)
+    body = f"""even = f32[{length}] slice(p0), slice={{[0:{len(x)}:2]}}
+        back = {shape(x)} reverse(p0), dimensions={{0}}
+        square = {shape(z)} multiply(p1, p1)
+        ROOT y = (f32[{length}], {shape(x)}, {shape(z)}) tuple(even, back, square)"""
+
+    got = run(body, x, z, engine="jit")
+
+    for ours, expected in zip(got, [x[::2], x[::-1], z * z], strict=True):
+        np.testing.assert_array_equal(ours, expected)

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import groupby
 
 from collsim.ir import DType
 from collsim.kernels.llvm import scalars
@@ -175,8 +176,8 @@ class _Loops:
         self.values[number] = value
         self.wide[number] = w.splat(value, self.schedule.lanes)
 
-    def is_contiguous(self, access: int) -> bool:
-        return self.nest.accesses[access].strides[self.schedule.vector] == 1
+    def vector_stride(self, access: int) -> int:
+        return self.nest.accesses[access].strides[self.schedule.vector]
 
     def lane_pointers(self, access: int, pointer: Reg, lanes: int) -> list[Reg]:
         stride = self.strides[access][self.schedule.vector]
@@ -186,8 +187,15 @@ class _Loops:
         w, element = self.w, _stored_type(self.dtypes[access])
         if shift and shift.lanes == 1:
             pointer, shift = self.moved(access, pointer, shift), None
-        if lanes == 1 or (self.is_contiguous(access) and not shift):
+        stride, last = ANY_STRIDE if shift else self.vector_stride(access), lanes - 1
+        if lanes == 1 or stride == 1:
             value = w.load(pointer, element, lanes)
+        elif stride == -1:
+            backwards = w.load(w.offset(pointer, element, -last), element, lanes)
+            value = w.shuffle(backwards, range(last, -1, -1))
+        elif stride == 2:  # the second half starts one early, so as not to pass the last element
+            low, high = (w.load(w.offset(pointer, element, at), element, lanes) for at in (0, last))
+            value = w.shuffle(low, [2 * i + (2 * i >= lanes) for i in range(lanes)], high)
         else:
             pointers = self.lane_pointers(access, pointer, lanes)
             if shift:
@@ -196,16 +204,21 @@ class _Loops:
         return w.compare("ne", value, 0) if self.dtypes[access].kind == "pred" else value
 
     def store(self, positions: list[Reg], values: Sequence[Reg]) -> None:
-        w = self.w
-        for access, value in zip(self.nest.stores, values, strict=True):
-            value = w.cast("zext", value, _stored_type(self.dtypes[access]))
-            if value.lanes == 1 or self.is_contiguous(access):
-                w.statement(f"store {value}, {positions[access]}, align 1")
+        w, pairs = self.w, zip(self.nest.stores, values, strict=True)
+        for _, parts in groupby(pairs, lambda pair: self.nest.accesses[pair[0]].buffer):
+            accesses, own = zip(*parts, strict=True)  # two for a complex number
+            element, lanes = _stored_type(self.dtypes[accesses[0]]), own[0].lanes
+            stored = [w.cast("zext", value, element) for value in own]
+            if lanes > 1 and self.vector_stride(accesses[0]) == len(stored):
+                in_turns = [lane + part * lanes for lane in range(lanes) for part in (0, 1)]
+                whole = w.shuffle(stored[0], in_turns, stored[1]) if stored[1:] else stored[0]
+                w.statement(f"store {whole}, {positions[accesses[0]]}, align 1")
                 continue
-            for lane, pointer in enumerate(
-                self.lane_pointers(access, positions[access], value.lanes)
-            ):
-                w.statement(f"store {w.lane(value, lane)}, {pointer}, align 1")
+            for access, value in zip(accesses, stored, strict=True):
+                for lane, pointer in enumerate(
+                    self.lane_pointers(access, positions[access], lanes)
+                ):
+                    w.statement(f"store {w.lane(value, lane)}, {pointer}, align 1")
 
     def displaced(self, positions: list[Reg]) -> list[Reg]:
         positions = list(positions)

@@ -1,25 +1,27 @@
 """Order a nest's loops and choose the one to vectorise.
 
-Code is made for a `Schedule`, which knows of each stride only whether it is 0, 1 or something
-else. Extents and the other strides are arguments, so nests of many shapes share one kernel.
+Code is made for a `Schedule`, which knows only the strides that call for other instructions.
+Extents and the other strides are arguments, so nests of many shapes share one kernel.
 """
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from collsim.kernels.llvm.scalars import is_lane_by_lane
 from collsim.lower.body import regroupable_combiners
 from collsim.lower.nest import Access, Nest
 
-ANY_STRIDE = 2
+ANY_STRIDE = 3
+_SHUFFLED = (-1, 2)  # strides of the vector loop that whole loads can serve
 _LONGEST_RUNNING_SUM = 2048  # beyond it a sum goes in blocks, so that rounding cannot build up
 
 
 @dataclass(frozen=True, slots=True)
 class Schedule:
-    nest: Nest  # with no extents or offsets, and with strides of 0, 1 or ANY_STRIDE
+    nest: Nest  # with no extents or offsets, and with ANY_STRIDE for most strides
     vector: int  # the loop that steps by `lanes`
     lanes: int
     overlaps: bool  # its last step goes back to end at its extent, and repeats some points
@@ -58,11 +60,17 @@ def schedule(nest: Nest, *, vectorise: bool = True) -> tuple[Schedule, list[int]
     is_blocked = regroups and math.prod(nest.extents[first:]) > _longest_sum(nest, vector, lanes)
     numbers: dict[int | None, int] = {buffer: at for at, buffer in enumerate(buffers_of(nest))}
     accesses = [
-        Access(numbers.get(a.buffer), tuple(s if s in (0, 1) else ANY_STRIDE for s in a.strides))
-        for a in nest.accesses
+        Access(numbers.get(a.buffer), _abstracted(a.strides, vector)) for a in nest.accesses
     ]
     abstract = replace(nest, extents=(0,) * len(nest.extents), accesses=tuple(accesses))
     return Schedule(abstract, vector, lanes, bool(nest.extents[vector] % lanes), is_blocked), order
+
+
+def _abstracted(strides: tuple[int, ...], vector: int) -> tuple[int, ...]:
+    return tuple(
+        stride if stride in (0, 1) or (loop == vector and stride in _SHUFFLED) else ANY_STRIDE
+        for loop, stride in enumerate(strides)
+    )
 
 
 def buffers_of(nest: Nest) -> list[int]:
@@ -111,16 +119,17 @@ def _cost(nest: Nest, masks: list[int], loop: int) -> float:
     cost = 0.0
     for node, mask in zip(nest.body.nodes, masks, strict=True):
         if mask >> loop & 1:
-            is_scattered = node.op == "load" and (
-                abs(nest.accesses[node.detail].strides[loop]) > 1
-                or any(masks[argument] >> loop & 1 for argument in node.arguments)
-            )
-            cost += 1.5 if is_scattered else whole
+            stride = nest.accesses[node.detail].strides[loop] if node.op == "load" else 1
+            is_gathered = node.op == "load" and any(masks[a] >> loop & 1 for a in node.arguments)
+            is_scattered = is_gathered or stride not in (0, 1, *_SHUFFLED)
+            cost += 1.5 if is_scattered else whole * (3 if stride == 2 else 1)
     parallel = len(nest.extents) - nest.reductions
     folded = math.prod(nest.extents[parallel:])
     if loop >= parallel:
         return cost + whole + 2 * math.log2(lanes + 1) / folded
-    stores = sum(whole if nest.accesses[s].strides[loop] == 1 else 2 for s in nest.stores)
+    parts = Counter(nest.accesses[store].buffer for store in nest.stores)
+    targets = [nest.accesses[store] for store in nest.stores]
+    stores = sum(whole if to.strides[loop] == parts[to.buffer] else 2 for to in targets)
     return cost + whole + stores / folded
 
 
