@@ -74,6 +74,6 @@ def _hasher(constant: int, multiplier: int) -> Callable[[Array], Array]:
         nonlocal constant
         before, constant = constant, constant * multiplier % 2**32
         word = (word ^ before) * constant
-        return word ^ word >> 16
+        return np.asarray(word ^ word >> 16)
 
     return hashed
