@@ -192,14 +192,16 @@ class Leaf:
         tiles = tiling.by_tile(padded)[tiling.index(tiling.tile_of_device)]
         return np.ascontiguousarray(tiles).reshape(shape)
 
-    def join(self, per_device: Array) -> Array:
-        """The global array, each tile from the first device that holds it."""
+    def join(self, per_device: Array, rows: Array | None = None) -> Array:
+        """The global array, each tile from the first device that holds it. `rows` has the row of
+        each device, where they share some."""
         tiling = self._known_tiling()
         whole = np.empty(self._padded_shape, per_device.dtype)
         tiles, holders = np.unique(tiling.tile_of_device, return_index=True)
         if whole.size:
             view, batch = tiling.by_tile(whole), max(_BATCH * len(tiles) // whole.size, 1)
             holders = np.array([tiling.owner]) if tiling.owner else holders
+            holders = holders if rows is None else rows[holders]
             for at in range(0, len(tiles), batch):
                 index, some = tiling.index(tiles[at : at + batch]), holders[at : at + batch]
                 parts = per_device[some] if len(some) > 1 else per_device[some[0]]

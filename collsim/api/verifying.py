@@ -85,9 +85,15 @@ class Verifier:
 
     def keep_inputs(self, parameters: Sequence[Leaf], arguments: Sequence[Buffer]) -> None:
         for leaf, buffer in zip(parameters, arguments, strict=True):
-            array = None if leaf.is_token else self._world.gather(buffer, leaf.tensor, leaf.grid)
+            if leaf.is_token:
+                continue
+            array: Array | None = buffer.data  # alone, a rank need not copy what devices share
+            rows = buffer.map.rows
+            if self._world.size > 1:
+                array = self._world.gather(buffer, leaf.tensor, leaf.grid)
+                rows = np.arange(leaf.grid.size)
             if array is not None:
-                wholes = [leaf.join(each) for each in np.split(array, leaf.grid.replicas)]
+                wholes = [leaf.join(array, each) for each in np.split(rows, leaf.grid.replicas)]
                 self._inputs[leaf.key] = np.repeat(wholes, self._copies, axis=0)
 
     def verify(

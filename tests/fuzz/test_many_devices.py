@@ -84,3 +84,13 @@ def test_a_halo_has_no_op_for_each_shard_that_nobody_needs(tmp_path, command):
     assert result.global_outputs[0].tolist() == [[3] * 512] * 2
     assert status == 0 and "collective-permute" in printed
     assert len(printed.partition("concatenate(")[2].partition(")")[0].split(",")) < 10
+
+
+def test_verify_does_not_copy_a_replicated_input_for_each_device(tmp_path, command):
+    """The copies would take a terabyte."""
+    lines = "x = f32[65536] parameter(0)  w = f32[4194304] parameter(1)", "y = f32[65536] negate(x)"
+    (tmp_path / "p.hlo").write_text(entry(*lines))
+
+    status, output = command("run", "p.hlo", "--mesh=a=65536", "--sharding=0=a", "--verify")
+
+    assert status == 0, output
