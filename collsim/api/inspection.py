@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from collsim.api.program import Program
 from collsim.ir import Array, Grid, Module
-from collsim.predictor.chrome import Measured
 from collsim.runtime.instrument import Instrument
+
+if TYPE_CHECKING:
+    from collsim.predictor.chrome import Measured
 
 
 @dataclass(frozen=True)

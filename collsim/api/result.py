@@ -24,7 +24,6 @@ from collsim.api.verifying import Verification
 from collsim.errors import Remark
 from collsim.ir import Array, Grid
 from collsim.kernels.buffer import Buffer
-from collsim.predictor.chrome import ChromeTrace
 from collsim.runtime import CollectiveRow, World
 
 if TYPE_CHECKING:
@@ -143,6 +142,8 @@ class Result:
         folder.write(Path(path), files)
 
     def _timelines(self) -> folder.Files:
+        from collsim.predictor.chrome import ChromeTrace
+
         trace = ChromeTrace()
         for rank, spans in enumerate(self.details.findings.spans):
             trace.add_measurement(rank, spans)

@@ -12,7 +12,7 @@ import numpy as np
 from collsim.api.leaves import Leaf, Tiling
 from collsim.api.npz import Box, boxes, extents, view
 from collsim.ir import Array, Grid
-from collsim.kernels.buffer import Buffer
+from collsim.kernels.buffer import Buffer, values_in
 from collsim.runtime import World
 
 
@@ -75,7 +75,7 @@ class Cutting:
         """This rank's pieces of the array whose boxes rank 0 has as `contents`."""
         link = self.world.link
         ranks = [self.world.rank] if contents is None else self.placement.busy_ranks
-        own, *others = (np.unique(self.parts(rank)) for rank in ranks)
+        own, *others = (values_in(self.parts(rank)) for rank in ranks)
         for box in boxes(shape, is_fortran):
             pieces = self._pieces(box, own)
             if contents is None:
@@ -95,7 +95,7 @@ class Cutting:
         if self.tiling and self.tiling.owner is not None:
             holders[:] = self.tiling.owner
         senders = self.placement.rank_of[holders]
-        parts = {rank: np.flatnonzero(senders == rank) for rank in np.unique(senders).tolist()}
+        parts = {rank: np.flatnonzero(senders == rank) for rank in values_in(senders).tolist()}
         first = self.placement.block(world.rank).start
         own = parts.pop(world.rank, senders[:0])
         for box in boxes(shape):

@@ -14,7 +14,7 @@ from collsim.collectives.devices import Groups, Party
 from collsim.collectives.folding import Freedom
 from collsim.collectives.routes import CACHED_LAYOUTS, Cells, distinct_rows
 from collsim.ir import Array
-from collsim.kernels.buffer import RowMap, row_map
+from collsim.kernels.buffer import RowMap, row_map, values_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +77,7 @@ def _circle(ranks: Array, freedom: Freedom) -> tuple[int, ...]:
 
 
 def _by_size(groups: Groups) -> Iterator[Groups]:
-    return (groups.select(groups.sizes == size) for size in np.unique(groups.sizes))
+    return (groups.select(groups.sizes == size) for size in values_in(groups.sizes))
 
 
 class _Planner:

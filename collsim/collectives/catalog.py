@@ -12,7 +12,6 @@ from collsim.collectives.groups import kind_of, resolve_groups, resolve_pairs
 from collsim.collectives.movement import AllGather, AllToAll, Broadcast, Permute
 from collsim.collectives.reduction import AllReduce, ReduceScatter
 from collsim.collectives.slices import PermuteInPlace, RaggedAllToAll
-from collsim.collectives.sparse import prepare_sparse
 from collsim.collectives.wire import Reducer
 from collsim.dialects.sparse_tensor import touches_sparse
 from collsim.errors import Invalid, located
@@ -44,6 +43,8 @@ def prepare(op: Op, grid: Grid, reducer_of: Callable[[Op], Reducer]) -> AnyColle
                 op, peers, lambda static: prepare(static, grid, lambda _: reducer_of(op))
             )
         if touches_sparse(op):
+            from collsim.collectives.sparse import prepare_sparse
+
             return prepare_sparse(op, resolve_groups(op, grid), reducer_of)
         if kind in _REDUCING:
             return _REDUCING[kind](op, resolve_groups(op, grid), reducer_of(op))

@@ -68,37 +68,33 @@ def fold(
     source: Array, members: Array, out: Array, reducer: Reducer, freedom: Freedom, work: Work
 ) -> None:
     """`out[g]` becomes the fold of the rows `members[g]` of `source`."""
+    groups, count = members.shape
     if not out.size:
         return
-    if out[0].nbytes > _CACHED_BYTES or not reducer.try_fold(source, members, out, work):
-        work.do(_fold_in_steps, source, members, out, reducer, freedom)
-
-
-def _fold_in_steps(
-    source: Array, members: Array, out: Array, reducer: Reducer, freedom: Freedom
-) -> None:
-    groups, count = members.shape
+    if out[0].nbytes <= _CACHED_BYTES and reducer.try_fold(source, members, out, work):
+        return
     if out[0].nbytes >= LARGE_CELL or (groups == 1 and count <= _LONGEST_CHAIN):
         for rows, result in zip(members.tolist(), out, strict=True):
-            _chain([source[row] for row in rows], result, reducer)
+            _chain([source[row] for row in rows], result, reducer, work)
         return
-    stack = source.take(members.T, axis=0).reshape(count, -1)
+    stack = work.empty((count, out.size), source.dtype)
+    work.take_rows(source, members.T.ravel(), stack.reshape(members.size, -1))
     while len(stack) > _LONGEST_CHAIN and freedom is not Freedom.NONE:
-        odd = np.ascontiguousarray(stack[1::2]).reshape(-1)
-        stack = np.ascontiguousarray(stack[::2])
+        odd = work.contiguous(stack[1::2]).reshape(-1)
+        stack = work.contiguous(stack[::2])
         paired = stack.reshape(-1)[: len(odd)]
-        reducer.combine(paired, odd, paired)
-    _chain(list(stack), out.reshape(-1), reducer)
+        reducer.combine(paired, odd, paired, work)
+    _chain(list(stack), out.reshape(-1), reducer, work)
 
 
-def _chain(rows: list[Array], out: Array, reducer: Reducer) -> None:
+def _chain(rows: list[Array], out: Array, reducer: Reducer, work: Work) -> None:
     if len(rows) == 1:
-        out[...] = rows[0]
+        work.assign(out, rows[0])
         return
     step = len(out) if len(rows) == 2 else _CACHED_BYTES // out.itemsize
     for start in range(0, len(out), step):
         piece = slice(start, start + step)
         total, result = rows[0][piece], out[piece]
         for row in rows[1:]:
-            reducer.combine(total, row[piece], result)
+            reducer.combine(total, row[piece], result, work)
             total = result

@@ -14,7 +14,7 @@ from collsim.collectives.routes import Delivery, Route
 from collsim.collectives.wire import Wire
 from collsim.errors import Invalid
 from collsim.ir import Array, Op, TensorType
-from collsim.kernels.buffer import Buffer, distinct
+from collsim.kernels.buffer import Buffer, distinct, values_in
 
 
 def _empty(rows: int, type_: TensorType, wire: Wire) -> Array:
@@ -170,7 +170,7 @@ def agreed_roots(
     """For each operand, the root of each group that has a member on this rank."""
     groups = party.groups_among(groups)
     roots = np.empty((len(groups), operands), np.int64)
-    for size in np.unique(groups.sizes).tolist():
+    for size in values_in(groups.sizes).tolist():
         alike = groups.select(groups.sizes == size)
         gathered, rows = gather_rows(chosen, alike, party, wire)
         own_members = np.where(party.holds(alike.table), alike.table, -1).max(axis=1)
@@ -179,7 +179,7 @@ def agreed_roots(
         for group, operand in np.argwhere(wrong)[:1]:
             raise Invalid(
                 f"the members of device {alike.table[group, 0]}'s group name the roots "
-                f"{np.unique(votes[group, :, operand]).tolist()}",
+                f"{values_in(votes[group, :, operand]).tolist()}",
                 f"all must name the same position in the group, from 0 to {size - 1}",
             )
         roots[groups.sizes == size] = votes[:, 0]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from collsim.collectives.base import Collective, around
 from collsim.collectives.batches import Batch, Batches, plan_batches
 from collsim.collectives.devices import Groups, Party
 from collsim.collectives.folding import fold, freedom_of, reads_bits, settle_nans
+from collsim.collectives.halves import Halves
 from collsim.collectives.movement import gather_rows
 from collsim.collectives.routes import LARGE_CELL
 from collsim.collectives.wire import Reducer, Wire
@@ -83,9 +83,11 @@ class AllReduce(_Reduction):
     def run(
         self, operands: Sequence[Buffer], peers: Groups, party: Party, wire: Wire
     ) -> Sequence[Buffer]:
-        reduced = []
+        reduced, across = [], Halves(wire, party.rank, self.between_ranks)
         packs: dict[tuple[int, ...], list[Array]] = {}
-        for operand, is_packed in zip(operands, self.is_packed, strict=True):
+        unsettled = []
+        ways = zip(operands, self.is_packed, self.settles_nans, strict=True)
+        for operand, is_packed, settles_nans in ways:
             operand = self._flattened(operand, wire.work)
             plan = plan_batches(peers, party, operand.map, self.freedom, False)
             data = wire.work.empty((plan.rows, operand.data.shape[1]), self.dtype)
@@ -99,13 +101,18 @@ class AllReduce(_Reduction):
                 if batch.ranks and is_packed:
                     packs.setdefault(batch.ranks, []).append(out.reshape(-1))
                 elif batch.ranks:
-                    wire.circle(batch.ranks).all_reduce(source, out, self.between_ranks)
+                    across.all_reduce(batch.ranks, source, out)
+                if (
+                    settles_nans
+                    and batch.ranks
+                    and (is_packed or not across.suits(batch.ranks, out))
+                ):
+                    unsettled.append(out)
         if packs:
             self._reduce_packs(packs, wire)
-        wire.wait()
-        for data, plan in compress(reduced, self.settles_nans):
-            if any(batch.ranks for batch in plan.batches):
-                wire.work.do(settle_nans, data)
+        across.finish()
+        for out in unsettled:
+            wire.work.do(settle_nans, out)
         return self._results(reduced, wire.work)
 
     def _reduce_packs(self, packs: dict[tuple[int, ...], list[Array]], wire: Wire) -> None:
@@ -124,7 +131,7 @@ class ReduceScatter(_Reduction):
     def run(
         self, operands: Sequence[Buffer], peers: Groups, party: Party, wire: Wire
     ) -> Sequence[Buffer]:
-        reduced = []
+        reduced, across = [], Halves(wire, party.rank, self.reducer)
         for operand, type_ in zip(operands, self.result_types, strict=True):
             operand = self._flattened(operand, wire.work)
             plan = plan_batches(peers, party, operand.map, self.freedom, True)
@@ -132,8 +139,8 @@ class ReduceScatter(_Reduction):
             data = wire.work.empty((plan.rows, type_.size), self.dtype)
             reduced.append((data, plan))
             for batch in plan.batches if data.size else ():
-                self._scatter(batch, operand, block, data[batch.place], party, wire)
-        wire.wait()
+                self._scatter(batch, operand, block, data[batch.place], party, across)
+        across.finish()
         return self._results(reduced, wire.work)
 
     def _scatter(
@@ -143,9 +150,9 @@ class ReduceScatter(_Reduction):
         block: tuple[int, int],
         out: Array,
         party: Party,
-        wire: Wire,
+        across: Halves,
     ) -> None:
-        outer, inner = block
+        (outer, inner), wire = block, across.wire
         if outer == 1 and not batch.ranks:  # the blocks of a row already lie one after another
             self._fold(batch, operand, out.reshape(batch.rows, -1), party, wire)
             return
@@ -161,5 +168,4 @@ class ReduceScatter(_Reduction):
         if not batch.is_dealt_in_order:
             cells = wire.work.selected(cells, (batch.dealt.rows, batch.dealt.columns))
         counts = [share * outer * inner for share in batch.shares]
-        circle = wire.circle(batch.ranks)
-        circle.reduce_scatter(wire.work.contiguous(cells), out, counts, self.reducer)
+        across.reduce_scatter(batch.ranks, wire.work.contiguous(cells), out, counts)

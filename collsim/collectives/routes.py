@@ -16,7 +16,7 @@ import numpy as np
 from collsim.collectives.devices import Groups, Pairs, Party
 from collsim.collectives.wire import Wire
 from collsim.ir import Array
-from collsim.kernels.buffer import RowMap, row_map
+from collsim.kernels.buffer import RowMap, row_map, values_in
 
 LARGE_CELL = 16 << 10  # bytes from which a cell is worth a call and a message of its own
 CACHED_LAYOUTS = 1024
@@ -113,7 +113,7 @@ def _copy(target: Array, destination: Any, source: Source, origin: Any) -> None:
 
 
 def _by_rank(ranks: Array, cells: Cells, own: int) -> Iterator[tuple[int, Cells]]:
-    return ((rank, cells.where(ranks == rank)) for rank in np.unique(ranks).tolist() if rank != own)
+    return ((rank, cells.where(ranks == rank)) for rank in values_in(ranks).tolist() if rank != own)
 
 
 def _route(
@@ -178,7 +178,7 @@ def _spans(groups: Groups, party: Party) -> tuple[Array, Array]:
     """Each pair of a group and another rank that has a member of it, in the order of the groups."""
     ranks = party.placement.rank_of[groups.members]
     away = ranks != party.rank
-    pairs = np.unique(groups.group_of_member[away] * party.placement.ranks + ranks[away])
+    pairs = values_in(groups.group_of_member[away] * party.placement.ranks + ranks[away])
     return np.divmod(pairs, party.placement.ranks)
 
 

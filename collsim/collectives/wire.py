@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Protocol
 
 from collsim.ir import Array, DType
-from collsim.kernels.work import AT_ONCE, Work
+from collsim.kernels.work import AT_ONCE, Action, Work
 
 
 class Reducer(Protocol):
@@ -24,7 +24,7 @@ class Reducer(Protocol):
     @property
     def key(self) -> Hashable: ...
 
-    def combine(self, left: Array, right: Array, out: Array, /) -> object: ...
+    def combine(self, left: Array, right: Array, out: Array, work: Work = ..., /) -> object: ...
 
     def combine_native(self, left: Array, right: Array, out: Array, /) -> object: ...
 
@@ -57,6 +57,9 @@ class Wire(Protocol):
 
     def receive(self, array: Array, rank: int) -> None: ...
 
+    def posting(self, array: Array, rank: int, *, is_send: bool) -> Action:
+        """`send` or `receive`, made ready to be called many times."""
+
     def circle(self, ranks: tuple[int, ...]) -> Circle:
         """All of `ranks` must ask, and any two ranks must ask for their circles in one order."""
 
@@ -73,6 +76,9 @@ class NoWire:
         raise AssertionError(f"there is no rank {rank}")
 
     receive = send
+
+    def posting(self, array: Array, rank: int, *, is_send: bool) -> Action:
+        raise AssertionError(f"there is no rank {rank}")
 
     def circle(self, ranks: tuple[int, ...]) -> Circle:
         raise AssertionError(f"there are no ranks {ranks}")

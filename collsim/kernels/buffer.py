@@ -96,6 +96,11 @@ class Buffer:
         return Buffer(self.data[used], row_map(rows))
 
 
+def values_in(array: Array) -> Array:
+    """In order. Asked for nothing more, `np.unique` stops to import masked arrays."""
+    return np.unique(array, return_counts=True)[0]
+
+
 def select_rows(data: Array, rows: RowMap) -> Array:
     """`data[rows.rows]`, as a view where that is possible."""
     if rows.is_distinct:

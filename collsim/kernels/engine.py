@@ -9,28 +9,27 @@ from typing import Any
 import numpy as np
 
 from collsim.dialects import mhlo, probe, scalar, scf, tensor
+from collsim.dialects.mhlo.control import ways_round
 from collsim.dialects.sparse_tensor import touches_sparse
 from collsim.errors import Invalid, located
-from collsim.ir import Array, DType, Op, Region, TensorType, Trait, Type
+from collsim.ir import Op, Region, Trait
 from collsim.kernels.buffer import (
     Buffer,
     Kernel,
     Loops,
-    RowMap,
-    distinct,
-    join,
-    select_rows,
     uniform,
 )
+from collsim.kernels.calls import library_kernel, nest_kernel, product_kernel, storage_of
 from collsim.kernels.counters import guessed_trips, with_shortcut
+from collsim.kernels.crew import Crew
 from collsim.kernels.dynamic import dynamic_kernel
-from collsim.kernels.products import Multiplier
 from collsim.kernels.reducer import Reducer
 from collsim.kernels.reference import NumpyNest
 from collsim.kernels.team import Team
-from collsim.kernels.work import Recordable, Work, recordable
+from collsim.kernels.work import recordable
 from collsim.lower import nest
 from collsim.lower.body import regroupable_combiners
+from collsim.lower.chains import PART_OF
 
 _RUNTIME_OPS = (
     scf.while_,
@@ -45,7 +44,7 @@ _RUNTIME_OPS = (
 # makes the same choice and a run gives the same bits each time.
 _LOADING_LLVM = 0.08
 _COMPILING = 0.008
-_NUMPY_CALL = 3e-6
+_NUMPY_CALL = 6e-6
 _NUMPY_ELEMENT = 0.7e-9
 
 
@@ -59,8 +58,10 @@ class Engine:
         repeat: int,
         custom_calls: Mapping[str, Callable[..., Any]],
         team: Team | None,
+        threads: int = 1,
     ) -> None:
         self.choice = choice
+        self.crew = Crew(threads)
         self.custom_calls = custom_calls
         self._kernels: dict[Op, Kernel] = {}
         self._reducers: dict[Op, Reducer] = {}
@@ -70,8 +71,9 @@ class Engine:
             with located(op.location):
                 if op.definition is nest.loop_nest:
                     nest_ops.append(op)
-                    if choice != "auto" or probe.FOR_PROBES not in op.annotations:
-                        runs.update(dict.fromkeys(op["nests"], count))
+                    runs.update(
+                        dict.fromkeys(_judged(op) if choice == "auto" else op["nests"], count)
+                    )
                 elif op.definition in (mhlo.all_reduce, mhlo.reduce_scatter):
                     self._reducers[op] = Reducer(op.regions[0], choice)
                 elif op.definition not in _RUNTIME_OPS and not op.definition.has(Trait.COLLECTIVE):
@@ -80,13 +82,17 @@ class Engine:
         native = {"reference": [], "jit": list(runs)}.get(choice)
         if native is None:
             native = _worth_compiling(runs, devices)
+            if native and repeat > 1:  # steps are being timed, so compiling is not counted
+                native = list(runs)
+            parts = (op for op in nest_ops if PART_OF in op.annotations)
+            native += [op["nests"][0] for op in parts if op.annotations[PART_OF][0] in native]
         loops: dict[nest.Nest, Loops] = {}
         if native:
             from collsim.kernels.llvm.compiler import compile_nests
 
             loops.update(zip(native, compile_nests(native, team), strict=True))
         for op in nest_ops:
-            kernel = _nest_kernel(op, [loops.get(n) or NumpyNest(n) for n in op["nests"]])
+            kernel = nest_kernel(op, [loops.get(n) or NumpyNest(n) for n in op["nests"]], self.crew)
             self._kernels[op] = with_shortcut(op, kernel)
 
     def kernel(self, op: Op) -> Kernel:
@@ -107,6 +113,14 @@ def _ops_with_counts(region: Region, count: int) -> Iterator[tuple[Op, int]]:
                 yield from _ops_with_counts(inner, count * trips)
 
 
+def _judged(op: Op) -> Sequence[nest.Nest]:
+    """The nests that would run in its place with no probes."""
+    if PART_OF in op.annotations:
+        merged, is_last = op.annotations[PART_OF]
+        return [merged] * is_last
+    return () if probe.FOR_PROBES in op.annotations else op["nests"]
+
+
 def _worth_compiling(runs: Mapping[nest.Nest, int], devices: int) -> list[nest.Nest]:
     """Nests with the same body mostly share a kernel, so they are judged together."""
     seconds: dict[Hashable, float] = defaultdict(float)
@@ -122,36 +136,6 @@ def _worth_compiling(runs: Mapping[nest.Nest, int], devices: int) -> list[nest.N
     return [loops for loops in runs if (loops.body, loops.combiner) in savings]
 
 
-def _storage(type_: Type) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    if isinstance(type_, TensorType):
-        return type_.dims, type_.dtype.numpy
-    return ((), type_.numpy) if isinstance(type_, DType) else ((0,), np.dtype(bool))
-
-
-def _nest_kernel(op: Op, nests: Sequence[Loops]) -> Recordable:
-    storage = [_storage(result.type) for result in op.results]
-    updates, in_place = op["updates"], op["in_place"]
-
-    @recordable
-    def run(work: Work, operands: Sequence[Buffer], devices: int) -> list[Buffer]:
-        result_map, rows, tables = join(tuple([operand.map for operand in operands]), devices)
-        outputs = [work.empty((rows, *shape), dtype) for shape, dtype in storage[updates:]]
-        for operand, table, (shape, _) in zip(operands, tables, storage[:updates], strict=False):
-            if in_place and table.is_distinct:
-                data = operand.data[:rows]
-            else:
-                data = work.empty((rows, *operand.data.shape[1:]), operand.data.dtype)
-                work.take_rows(operand.data, table.rows, data)
-            outputs.append(data.reshape(rows, *shape))
-        arrays = outputs + [operand.data for operand in operands]
-        tables = (distinct(rows),) * len(outputs) + tables
-        for loops in nests:
-            work.do(loops, arrays, tables, rows)
-        return [Buffer(output, result_map) for output in outputs]
-
-    return run
-
-
 def _kernel(op: Op, engine: Engine) -> Kernel:
     if touches_sparse(op):
         from collsim.kernels.sparse.kernels import SparseKernel
@@ -161,12 +145,12 @@ def _kernel(op: Op, engine: Engine) -> Kernel:
         return kernel
     match op.definition:
         case nest.matrix_product:
-            return _product_kernel(op)
+            return product_kernel(op, engine.crew)
         case probe.observe:
             observe: Kernel = op["kernel"]
             return observe
         case nest.view:
-            shape, _ = _storage(op.result.type)
+            shape, _ = storage_of(op.result.type)
             return recordable(
                 lambda work, xs, _: [Buffer(xs[0].data.reshape(len(xs[0].data), *shape), xs[0].map)]
             )
@@ -176,52 +160,15 @@ def _kernel(op: Op, engine: Engine) -> Kernel:
             data = np.ascontiguousarray(op["value"].array[np.newaxis])
             return recordable(lambda work, _, devices: [Buffer(data, uniform(devices))])
         case tensor.empty | mhlo.after_all:
-            shape, dtype = _storage(op.result.type)
+            shape, dtype = storage_of(op.result.type)
             zeros = np.broadcast_to(np.zeros((), dtype), (1, *shape))
             return recordable(lambda work, _, count: [Buffer(work.copied(zeros), uniform(count))])
     from collsim.kernels import library
 
     if op.definition in library.OPS:
-        kernel = _library_kernel(op, library.prepare(op, engine.custom_calls))
+        kernel = library_kernel(op, library.prepare(op, engine.custom_calls), engine.crew)
         # The user's function may keep the arrays that it is given, and a replay overwrites them.
         may_be_users = engine.custom_calls and op.definition is mhlo.custom_call
         return (lambda xs, devices: kernel(xs, devices)) if may_be_users else kernel
     name = op.attrs.get("opcode") or op.definition.hlo or op.definition.name
-    raise Invalid(f"collsim cannot run {name}")
-
-
-def _product_kernel(op: Op) -> Recordable:
-    shape, dtype = _storage(op.result.type)
-    multiply = Multiplier(op["product"], dtype.itemsize)
-
-    @recordable
-    def run(work: Work, operands: Sequence[Buffer], devices: int) -> list[Buffer]:
-        lhs, rhs = operands
-        result_map, rows, tables = join((lhs.map, rhs.map), devices)
-        result = work.empty((rows, *shape), dtype)
-        for views in multiply.views((lhs.data, rhs.data, result), tables):
-            work.do(np.matmul, *views)
-        return [Buffer(result, result_map)]
-
-    return run
-
-
-def _library_kernel(op: Op, function: Callable[..., Sequence[Array]]) -> Recordable:
-    has_effect = op.has_effect
-
-    def compute(operands: Sequence[Buffer], tables: Sequence[RowMap], rows: int) -> list[Array]:
-        arrays = [
-            x.data[:1] if table.is_uniform and not has_effect else select_rows(x.data, table)
-            for x, table in zip(operands, tables, strict=False)
-        ]
-        with located(op.location), np.errstate(all="ignore"):
-            results = function(*arrays)
-        return [np.broadcast_to(result, (rows, *result.shape[1:])) for result in results]
-
-    @recordable
-    def run(work: Work, operands: Sequence[Buffer], devices: int) -> list[Buffer]:
-        maps = [operand.map for operand in operands] + [distinct(devices)] * has_effect
-        result_map, rows, tables = join(tuple(maps), devices)
-        return [Buffer(data, result_map) for data in work.results(compute, operands, tables, rows)]
-
-    return run
+    raise Invalid(f"collsim cannot run {name}", *ways_round(name))

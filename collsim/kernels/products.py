@@ -27,9 +27,9 @@ class _Lattice(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _lattices(lhs: RowMap, rhs: RowMap) -> list[_Lattice]:
+def _lattices(lhs: RowMap, rhs: RowMap, result: RowMap) -> list[_Lattice]:
     """One rectangle if there is one, and otherwise each row on its own."""
-    tables = np.stack([lhs.rows, rhs.rows, np.arange(lhs.devices)])
+    tables = np.stack([lhs.rows, rhs.rows, result.rows])
     bends = np.flatnonzero(np.diff(tables, 2).any(axis=0))
     width = int(bends[0]) + 2 if len(bends) else lhs.devices
     if not lhs.devices % width:

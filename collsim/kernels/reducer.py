@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Hashable
-from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable
+from functools import cached_property, lru_cache, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,8 +15,9 @@ from collsim.ir import Array, DType, Region
 from collsim.ir.dtypes import PRED
 from collsim.kernels.buffer import row_map, uniform
 from collsim.kernels.reference import NumpyNest
-from collsim.kernels.work import Work
+from collsim.kernels.work import AT_ONCE, Work
 from collsim.lower.body import COMMUTATIVE, Body, BodyBuilder, body_of, part_types
+from collsim.lower.evaluation import UFUNCS
 from collsim.lower.nest import Access, Nest
 from collsim.lower.scalarise import scalarise
 
@@ -51,6 +52,14 @@ class Reducer:
         """Whether both engines give the same bits, so that the size may choose between them."""
         return all(node.op in _EXACT for node in self.body.nodes)
 
+    @cached_property
+    def _ufunc(self) -> Callable[..., Any] | None:
+        """The one call that the NumPy engine would make, where that is plain."""
+        if not self.known or self.dtype.is_narrow or len(self.body.nodes) != 3:
+            return None
+        name = self.body.nodes[-1].op
+        return UFUNCS[name] if name in ("add", "mul") or not self.dtype.is_inexact else None
+
     def widened(self, dtype: DType) -> Reducer:
         return Reducer(self.region, self.choice, dtype)
 
@@ -68,17 +77,22 @@ class Reducer:
         settled.key, settled.commutes = (self.key, "one NaN"), self.commutes
         return settled
 
-    def combine(self, left: Array, right: Array, out: Array) -> None:
-        """The arrays are contiguous and of one size; `out` may be either of the others."""
+    def combine(self, left: Array, right: Array, out: Array, work: Work = AT_ONCE) -> None:
+        """The arrays are contiguous and of one size; `out` may be either of the others. The caller
+        sees to it that NumPy ignores float errors."""
         is_small = self.choice == "auto" and self._is_exact and out.size < _NATIVE_FROM
-        if self.choice != "reference" and not is_small:
-            self.combine_native(left, right, out)
+        if self._ufunc and self.choice != "jit":
+            apply = partial(self._ufunc, out=out.reshape(-1))
+            work.do(apply, left.reshape(-1), right.reshape(-1))
+        elif self.choice != "reference" and not is_small:
+            self.combine_native(left, right, out, work)
         elif out.size:
-            arrays = [array.reshape(1, -1) for array in (left, right)]
-            result = np.empty_like(arrays[0]) if len(self.body.results) > 1 else out.reshape(1, -1)
-            _interpreted(self.body, self.dtype, out.size)([*arrays, result], [uniform(1)] * 3, 1)
-            if len(self.body.results) > 1:
-                out.reshape(1, -1)[...] = result
+            arrays = [array.reshape(1, -1) for array in (left, right, out)]
+            if is_complex := len(self.body.results) > 1:
+                arrays[2] = work.empty(arrays[2].shape, out.dtype)
+            work.do(_interpreted(self.body, self.dtype, out.size), arrays, [uniform(1)] * 3, 1)
+            if is_complex:
+                work.assign(out.reshape(1, -1), arrays[2])
 
     def try_fold(self, source: Array, members: Array, out: Array, work: Work) -> bool:
         """Make `out[g]` the left-to-right fold of the rows `members[g]` of `source`, in one pass of
@@ -95,10 +109,10 @@ class Reducer:
             work.do(kernel, [out, source, out], [totals, later, totals], later.devices)
         return True
 
-    def combine_native(self, left: Array, right: Array, out: Array) -> None:
+    def combine_native(self, left: Array, right: Array, out: Array, work: Work = AT_ONCE) -> None:
         arrays, tables = [x.reshape(1, -1) for x in (left, right, out)], [uniform(1)] * 3
         for kernel in _compiled(self.body, self.dtype, out.size):
-            kernel(arrays, tables, 1)
+            work.do(kernel, arrays, tables, 1)
 
 
 def _canonical(body: Body, rotation: int = 0) -> Hashable:

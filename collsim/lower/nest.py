@@ -58,6 +58,12 @@ class Nest:
             self, extents=tuple(self.extents[i] for i in order), accesses=tuple(accesses)
         )
 
+    def narrowed(self, loop: int, run: slice) -> Nest:
+        """With only that run of the loop."""
+        extents = (*self.extents[:loop], run.stop - run.start, *self.extents[loop + 1 :])
+        moved = [a._replace(offset=a.offset + run.start * a.strides[loop]) for a in self.accesses]
+        return replace(self, extents=extents, accesses=tuple(moved))
+
     def simplified(self) -> Nest:
         """With as few loops as visit the same points in the same order."""
         parallel = len(self.extents) - self.reductions

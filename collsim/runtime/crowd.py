@@ -8,6 +8,7 @@ from itertools import chain
 import numpy as np
 
 from collsim.ir import Array
+from collsim.kernels.buffer import values_in
 from collsim.runtime.cohorts import Cohort, merged
 from collsim.runtime.machine import Machine
 from collsim.runtime.plan import Join
@@ -77,7 +78,7 @@ class Crowd:
                 own = roles[cohort.devices]
                 parts = [cohort]
                 if (own != own[0]).any():
-                    masks = [own == role for role in np.unique(own)]
+                    masks = [own == role for role in values_in(own)]
                     parts = cohort.split(masks, self.machine.blocks[block].floor)
                 for part in parts:
                     alike[int(roles[part.devices[0]])].append(part)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from types import MappingProxyType
 from typing import Any, Literal
 
@@ -21,6 +23,7 @@ from collsim.kernels import Engine
 from collsim.kernels.buffer import Buffer, distinct
 from collsim.kernels.library.callbacks import skipping_remarks
 from collsim.runtime import host
+from collsim.runtime.cohorts import Cohort
 from collsim.runtime.feeds import Feeds, Queues
 from collsim.runtime.instrument import Instrument, instrument_collective, instrumented_kernels
 from collsim.runtime.machine import Machine
@@ -58,6 +61,7 @@ class Executable:
         self.max_seconds = max_seconds
         self._body = body = module.main.body
         self._party = Party.of(world.placement(grid), world.rank, world.devices(grid))
+        threads = host.thread_count(world.cores)
         with world.agree():
             check_groups(module, grid)
             kernels = Engine(
@@ -67,7 +71,9 @@ class Executable:
                 repeat=repeat,
                 custom_calls=custom_calls,
                 team=world if world.size > 1 else None,
+                threads=threads,
             )
+            self._crew = kernels.crew
             preparer = Preparer(algorithms or Choice(), grid, kernels.reducer)
             transfers = prepare_transfers(body.walk(), grid)
             self._plan = make_plan(
@@ -83,6 +89,7 @@ class Executable:
             ]
             for meet in self._plan.meetings.values():
                 instrument_collective(meet.collective, instruments)
+            self._is_plain = all(map(can_replay, self._plan.blocks))
 
     def run(
         self, inputs: Sequence[Buffer], progress: Progress | None = None, feeds: Feeds | None = None
@@ -90,12 +97,10 @@ class Executable:
         """Execute `repeat` times on the same inputs, which are those of this rank's devices."""
         world, seconds = self.world, []
         places, rendezvous = Places(self._plan), Rendezvous(self._plan, self.grid.size)
-        threads = max(int(world.link.cores), 1) if world.link else len(host.usable_cores())
         limit = TimeLimit(self.max_seconds) if self.max_seconds else None
-        blocks = self._plan.blocks
-        is_worth_replay = self.repeat > 2 and all(map(can_replay, blocks))
-        replay = Replay(range(len(blocks)), inputs) if is_worth_replay else None
-        with host.retained_memory(), host.blas_threads(threads), np.errstate(all="ignore"):
+        is_worth_replay = self.repeat > 2 and self._is_plain
+        replay = Replay(range(len(self._plan.blocks)), inputs) if is_worth_replay else None
+        with self._tuned_host():
             for step in range(self.repeat):
                 outcome: list[Buffer] | DeadlockError = []  # frees the last step's outputs
                 with world.agree():
@@ -105,13 +110,13 @@ class Executable:
                         raise limit.error()
                     machine.tick(0)
                     execute = self._prepared(machine, places, rendezvous, inputs)
-                began = time.perf_counter()
-                with world.agree():
+                    world.meet()
+                    began = time.perf_counter()
                     outcome = execute()
-                seconds.append(time.perf_counter() - began)
-                with world.agree():  # apart, so that a deadlock leaves no transfer half done
+                    world.meet()
+                    seconds.append(time.perf_counter() - began)
                     if isinstance(outcome, DeadlockError):
-                        raise outcome
+                        raise outcome  # only now, so that it leaves no transfer half done
         assert isinstance(outcome, list)
         with world.agree():
             seconds = np.frombuffer(world.broadcast(np.array(seconds).tobytes())).tolist()
@@ -119,6 +124,14 @@ class Executable:
             totals = summarise(self._plan, machine.passes, world)
             ragged = ragged_sizes(self._plan, world)
             return Execution(outcome, seconds, *totals, ragged, *machine.queues.collect(world))
+
+    @contextmanager
+    def _tuned_host(self) -> Iterator[None]:
+        with host.retained_memory(), host.blas_threads(self._crew.size), np.errstate(all="ignore"):
+            try:
+                yield
+            finally:
+                self._crew.dismiss()
 
     def passes(self) -> dict[Location, list[Array]]:
         """Through the regions of the loops and branches, in the last execution."""
@@ -152,8 +165,10 @@ class Executable:
             return lambda: [_on_no_device(type_) for type_ in self._body.result_types]
         assert len(inputs) == len(self._body.arguments)
         unset = [None] * (self._plan.slots - len(inputs))
-        scheduler = Scheduler(machine, places, rendezvous, self.world)
-        return lambda: scheduler.run([*inputs, *unset])
+        cohort = Cohort(self._party.devices, 0, [*inputs, *unset])
+        if self._is_plain:  # no device ever waits
+            return partial(machine.run_through, cohort)
+        return partial(Scheduler(machine, places, rendezvous, self.world).run, cohort)
 
 
 def _on_no_device(type_: Type) -> Buffer:

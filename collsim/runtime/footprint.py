@@ -15,7 +15,7 @@ from collsim.dialects import mhlo, scf
 from collsim.dialects.sparse_tensor import encoding_of
 from collsim.ir import Grid, Op, Region, TensorType, Trait, Type, Value
 from collsim.kernels import library
-from collsim.kernels.buffer import RowMap, join, row_map, uniform
+from collsim.kernels.buffer import RowMap, join, row_map, uniform, values_in
 from collsim.lower import nest
 from collsim.runtime.plan import last_uses
 
@@ -39,7 +39,7 @@ def dense_bytes(type_: Type) -> int:
 
 
 def stored_bytes(type_: Type, rows: RowMap) -> int:
-    count = rows.devices if rows.is_distinct else len(np.unique(rows.rows))
+    count = rows.devices if rows.is_distinct else len(values_in(rows.rows))
     return count * dense_bytes(type_)
 
 

@@ -50,6 +50,13 @@ def core_share(own: Sequence[int], of_ranks_on_host: Sequence[Sequence[int]]) ->
     return round(sum(1 / sum(core in cores for cores in rivals) for core in own), 6)
 
 
+def thread_count(cores: float) -> int:
+    """For a rank with that share of the host. The variables that limit BLAS limit us too."""
+    stated = (os.environ.get(f"{name}_NUM_THREADS", "") for name in ("OPENBLAS", "MKL", "OMP"))
+    limit = next((int(text) for text in stated if text.isdecimal() and int(text)), cores)
+    return max(int(min(cores, limit)), 1)
+
+
 @contextmanager
 def blas_threads(most: int) -> Iterator[None]:
     """Lower, and never raise, the number of threads of each BLAS that is loaded."""

@@ -12,13 +12,24 @@ from collsim.collectives.wire import Wire
 from collsim.dialects import mhlo
 from collsim.errors import Invalid, located
 from collsim.ir import Array, Grid, Op
-from collsim.kernels.buffer import Buffer, row_map
+from collsim.kernels.buffer import Buffer, row_map, values_in
 from collsim.kernels.dynamic import Metered
 from collsim.runtime.cohorts import Cohort
 from collsim.runtime.failures import placed
 from collsim.runtime.feeds import Queues
 from collsim.runtime.overtime import RunningLoop, TimeLimit
-from collsim.runtime.plan import Block, Branch, Diverge, Feed, Identify, Jump, Meet, Plan, Wait
+from collsim.runtime.plan import (
+    Block,
+    Branch,
+    Diverge,
+    Feed,
+    Finish,
+    Identify,
+    Jump,
+    Meet,
+    Plan,
+    Wait,
+)
 from collsim.runtime.replay import Replay, can_replay
 from collsim.runtime.tally import Counts
 
@@ -76,6 +87,8 @@ class Machine:
             else:
                 self._run_steps(block := self.blocks[cohort.block], cohort, count)
             exit_ = block.exit
+            if isinstance(exit_, Finish):
+                return []
             if isinstance(exit_, Jump):
                 span, cohort.block = range(exit_.target, cohort.block + 1), exit_.target
                 if span:  # it goes back
@@ -100,6 +113,15 @@ class Machine:
                 self._feed(cohort, exit_)
             else:
                 return []
+
+    def run_through(self, cohort: Cohort) -> list[Buffer]:
+        self.advance(cohort)
+        return self.results(cohort)
+
+    def results(self, cohort: Cohort) -> list[Buffer]:
+        finish = self.blocks[cohort.block].exit
+        assert isinstance(finish, Finish)
+        return [cohort.slots[slot] for slot in finish.results]
 
     def _run_steps(self, block: Block, cohort: Cohort, count: int) -> None:
         slots = cohort.slots
@@ -173,7 +195,7 @@ class Machine:
             cohort.block = target
             return []
         choices = branch.choices(selector)
-        taken = np.unique(choices).tolist()
+        taken = values_in(choices).tolist()
         parts = cohort.split([choices == choice for choice in taken], block.floor)
         for part, choice in zip(parts, taken, strict=True):
             part.block = branch.targets[choice]

@@ -6,12 +6,13 @@ core, answers Ctrl-C, and hears the alarm that a failed rank raises.
 
 from __future__ import annotations
 
+import array as arrays
 import os
 import sys
 import time
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,7 +21,7 @@ from mpi4py import MPI
 from collsim.collectives.wire import Reducer
 from collsim.errors import CollsimError, InputError, ResourceError
 from collsim.ir import Array, DType
-from collsim.kernels.work import AT_ONCE
+from collsim.kernels.work import AT_ONCE, Action
 from collsim.runtime import host
 from collsim.runtime.failures import PeerFailed
 
@@ -42,6 +43,10 @@ _ORDERING = {"maximum": MPI.MAX, "minimum": MPI.MIN}
 _user_ops: dict[Hashable, MPI.Op] = {}
 _raised_in_user_ops: list[BaseException] = []
 _abandoned: list[object] = []  # unfinished transfers, whose memory MPI may still touch
+
+
+def _nothing() -> None:
+    pass
 
 
 @cache
@@ -81,9 +86,9 @@ def _operation(reducer: Reducer) -> tuple[MPI.Datatype, MPI.Op]:
     return _UNSIGNED.get(dtype.itemsize, MPI.C_DOUBLE_COMPLEX), _user_ops[key]
 
 
-def _pieces(array: Array) -> Sequence[Array]:
+def _pieces(array: Array) -> Sequence[MPI.buffer]:
     """The array's bytes, cut into messages."""
-    flat = np.frombuffer(array, np.uint8)
+    flat = MPI.buffer(array)
     if len(flat) <= LARGEST_MESSAGE:
         return (flat,)
     return [flat[start : start + LARGEST_MESSAGE] for start in range(0, len(flat), LARGEST_MESSAGE)]
@@ -144,7 +149,10 @@ class Link:
         self.depth = 0  # of nested blocks that end in `settle`
         self.verdict: BaseException | None = None  # the latest error that all ranks know of
         self.last_words: Callable[[CollsimError], None] | None = None  # set if it may abort
-        self._meeting: tuple[MPI.Request, Array, Array] | None = None
+        self._meeting: MPI.Request | None = None
+        # Of each rank: the length of its failure, whether it raised an alarm, and had traffic.
+        self._state = arrays.array("q", [0] * 3)
+        self._states = self._state * self.size
         self._requests: list[MPI.Request] = []
         self._held: list[object] = []
         self._heard: dict[int, int] = {}  # the depth at which each rank failed
@@ -170,20 +178,29 @@ class Link:
         self._control.Free()
 
     def start(self, request: MPI.Request, *arrays: object) -> None:
+        """A collective's request, unlike a message's, does not keep its arrays alive."""
         self._requests.append(request)
         self._held.append(arrays)
-        self._has_traffic = True
 
     def send(self, array: Array, rank: int) -> None:
-        for piece in _pieces(array):
-            self.start(self.everyone.comm.Isend(piece, rank, _DATA_TAG), piece)
+        self.posting(array, rank, is_send=True)()
 
     def receive(self, array: Array, rank: int) -> None:
-        for piece in _pieces(array):
-            self.start(self.everyone.comm.Irecv(piece, rank, _DATA_TAG), piece)
+        self.posting(array, rank, is_send=False)()
+
+    def posting(self, array: Array, rank: int, *, is_send: bool) -> Action:
+        post = self.everyone.comm.Isend if is_send else self.everyone.comm.Irecv
+        pieces, requests = [(piece, MPI.BYTE) for piece in _pieces(array)], self._requests
+
+        def start() -> None:
+            for piece in pieces:
+                requests.append(post(piece, rank, _DATA_TAG))
+
+        return start
 
     def wait(self) -> None:
         if self._requests:
+            self._has_traffic = True
             self._finish(self._requests, self.check)
             self._requests.clear()
             self._held.clear()
@@ -221,7 +238,9 @@ class Link:
         self.wait()
         return _split(joined, lengths.tolist())
 
-    def settle(self, failure: bytes, overdue: Callable[[], None]) -> tuple[int, bytes] | None:
+    def settle(
+        self, failure: bytes = b"", overdue: Callable[[], None] = _nothing
+    ) -> tuple[int, bytes] | None:
         """Meet all ranks, calling them away from their work if this one has a failure to report.
         Returns the lowest rank that failed, with its report.
 
@@ -230,27 +249,30 @@ class Link:
         """
         # A rank that has heard an alarm raises none, so all who raise one soon hear each other.
         alarming = bool(failure) and not any(self._alarms_heard() for _ in range(100))
-        others = [rank for rank in range(self.size) if rank != self.rank] if alarming else []
-        requests = [self._control.Isend(_NOTHING, rank, self.depth) for rank in others]
+        requests, idle = self._alarm(overdue) if alarming else ([], _nothing)
+        if self._meeting is not None:  # Ctrl-C came while this rank waited in the last one
+            self._finish([self._meeting], idle)
+            self._meeting = None
+            if any(self._states[::3]):
+                return self._conclude(failure, alarming=False)
+        own = self._state
+        self._has_traffic |= bool(self._requests)
+        own[0], own[1], own[2] = len(failure), alarming, self._has_traffic
+        self._meeting = self._control.Iallgather(own, self._states)
+        self._finish([*requests, self._meeting], idle)
+        self._meeting, self._has_traffic = None, False
+        return self._conclude(failure, alarming) if any(self._states[::3]) else None
 
+    def _alarm(self, overdue: Callable[[], None]) -> tuple[list[MPI.Request], Callable[[], None]]:
         def idle() -> None:
-            if alarming and self.rank < min(self._alarms_heard(), default=self.size):
+            if self.rank < min(self._alarms_heard(), default=self.size):
                 overdue()
 
-        if self._meeting is not None:  # Ctrl-C came while this rank waited in the last one
-            self._finish(self._meeting[:1], idle)
-            earlier, self._meeting = self._meeting[2], None
-            if earlier[:, 0].any():
-                return self._conclude(earlier, failure, alarming=False)
-        own = np.array([len(failure), alarming, self._has_traffic], np.int64)
-        states = np.empty((self.size, len(own)), np.int64)
-        self._meeting = self._control.Iallgather(own, states), own, states
-        self._finish([*requests, self._meeting[0]], idle)
-        self._meeting, self._has_traffic = None, False
-        return self._conclude(states, failure, alarming) if any(states[:, 0].tolist()) else None
+        others = (rank for rank in range(self.size) if rank != self.rank)
+        return [self._control.Isend(_NOTHING, rank, self.depth) for rank in others], idle
 
-    def _conclude(self, states: Array, failure: bytes, alarming: bool) -> tuple[int, bytes]:
-        lengths, alarmed, had_traffic = states.T.tolist()
+    def _conclude(self, failure: bytes, alarming: bool) -> tuple[int, bytes]:
+        lengths, alarmed, had_traffic = (self._states[at::3].tolist() for at in range(3))
         failure = failure if lengths[self.rank] else b""
         reports = np.empty(sum(lengths), np.uint8)
         self._finish([self._control.Iallgatherv(failure, (reports, lengths))])
@@ -308,22 +330,16 @@ class Link:
             self._heard[status.source] = status.tag
         return self._heard
 
-    def _finish(
-        self, requests: Sequence[MPI.Request], idle: Callable[[], None] = lambda: None
-    ) -> None:
-        began = 0.0
+    def _finish(self, requests: Sequence[MPI.Request], idle: Callable[[], None] = _nothing) -> None:
+        began, pauses = 0.0, 0
         period = _TESTS_PER_YIELD if self.cores < 1 else _TESTS_PER_YIELD_ON_OWN_CORE
         for request in requests:
-            tests = 0
-            while not request.Test():
-                tests += 1
-                if tests % period:
-                    continue
+            while not any(map(MPI.Request.Test, repeat(request, period))):
                 idle()
-                began = began or time.monotonic()
+                began, pauses = began or time.monotonic(), pauses + 1
                 # Naps are rare even then, since a large message moves only while it is tested.
                 long_wait = time.monotonic() - began > (0.005 if self.cores < 1 else 1.0)
-                if long_wait and not tests % (4 * period):
+                if long_wait and not pauses % 4:
                     time.sleep(1e-4)
                 else:
                     os.sched_yield()

@@ -35,12 +35,12 @@ class Step(NamedTuple):
     op: Op
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Jump:
     target: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Branch:
     """Go to `targets[selector]`, or to the last if that is out of range."""
 
@@ -63,19 +63,19 @@ class Branch:
         return choices
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Diverge:
     """From here, devices may reach collectives at different times, or not at all."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Join:
     """Wait for the cohorts that are still inside a divergent op, for as long as they can go on."""
 
     first: int  # block of the op
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Identify:
     """Each device learns its replica or partition."""
 
@@ -83,7 +83,7 @@ class Identify:
     result: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Meet:
     collective: AnyCollective
     operands: Slots
@@ -95,12 +95,12 @@ class Meet:
     may_detach: bool = False  # it is asynchronous, and a `Wait` follows
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Post(Meet):
     """A send or a recv. The device goes on without meeting anyone."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Wait:
     """A `-done`. What has arrived takes the place of the values in `results`."""
 
@@ -116,7 +116,7 @@ class Wait:
         return self.op.definition is not mhlo.async_done
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Feed:
     """An infeed or an outfeed."""
 
@@ -126,7 +126,7 @@ class Feed:
     dead: Slots
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Finish:
     results: Slots
 
@@ -134,7 +134,7 @@ class Finish:
 Exit: TypeAlias = Jump | Branch | Diverge | Join | Identify | Meet | Wait | Feed | Finish
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False)
 class Block:
     """Unless its exit says otherwise, the next block follows."""
 
@@ -148,7 +148,7 @@ class Block:
     exit: Exit = field(default_factory=lambda: Finish(()))
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Plan:
     """The inputs go in the first slots."""
 

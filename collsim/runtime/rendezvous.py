@@ -10,6 +10,7 @@ import numpy as np
 
 from collsim.collectives.devices import Groups, Pairs
 from collsim.ir import Array
+from collsim.kernels.buffer import values_in
 from collsim.runtime.ledger import Entry
 from collsim.runtime.plan import Meet, Plan, Post
 
@@ -45,7 +46,7 @@ class Rendezvous:
 
     def meetings(self, blocks: Array, willing: Array, started: Sequence[Entry]) -> list[Meeting]:
         """What can happen now among the `willing` devices, when each device waits at its block."""
-        occupied = [block for block in np.unique(blocks[willing]).tolist() if block in self.meets]
+        occupied = [block for block in values_in(blocks[willing]).tolist() if block in self.meets]
         occupied += [entry.block for entry in started]
         found = []
         for signature, block in {self.signature_at[block]: block for block in occupied}.items():

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from collsim.runtime.machine import Machine
 
 # Past any of these, a recording is thrown away, and the blocks run as they did before.
-_MOST_WASTED_BYTES = 16 << 20
+_MOST_WASTED_BYTES = 48 << 20
 _MOST_ACTIONS = 1 << 16
 _MOST_STRETCHES = 1024
 _MOST_STRETCHES_FROM_A_BLOCK = 32

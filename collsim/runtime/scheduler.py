@@ -10,15 +10,14 @@ import numpy as np
 from collsim.collectives.devices import Party
 from collsim.errors import DeadlockError
 from collsim.ir import Array
-from collsim.kernels.buffer import Buffer
+from collsim.kernels.buffer import Buffer, values_in
 from collsim.runtime.cohorts import Cohort, merged
 from collsim.runtime.crowd import Crowd
-from collsim.runtime.deadlock import Standstill
 from collsim.runtime.feeds import blank
 from collsim.runtime.ledger import Ledger, joined
 from collsim.runtime.machine import Machine
 from collsim.runtime.needs import Need, doomed, needs_of
-from collsim.runtime.plan import Exit, Finish, Join, Meet, Plan, Post, Wait
+from collsim.runtime.plan import Exit, Join, Meet, Plan, Post, Wait
 from collsim.runtime.rendezvous import Meeting, Rendezvous
 from collsim.runtime.roster import Roster
 from collsim.runtime.world import World
@@ -68,9 +67,9 @@ class Scheduler:
         self.resumed_at = -math.inf
         self.was_doomed = False
 
-    def run(self, slots: list[Buffer | None]) -> list[Buffer] | DeadlockError:
+    def run(self, cohort: Cohort) -> list[Buffer] | DeadlockError:
         machine, crowd = self.machine, self.crowd
-        crowd.runnable.append(Cohort(machine.party.devices, 0, slots))
+        crowd.runnable.append(cohort)
         while True:
             crowd.run_until_all_wait()
             if machine.in_step:
@@ -87,10 +86,7 @@ class Scheduler:
                 self._step_together(blocks)
             elif error := self._negotiate(blocks, now):
                 return error
-        finish = machine.blocks[self.last].exit
-        assert isinstance(finish, Finish)
-        finished = merged(crowd.stopped.pop(self.last))
-        return [finished.slots[slot] for slot in finish.results]
+        return machine.results(merged(crowd.stopped.pop(self.last)))
 
     def _step_together(self, blocks: Array) -> None:
         """All devices stand at one steady instruction."""
@@ -181,7 +177,7 @@ class Scheduler:
     def _post(self, blocks: Array, posting: Array) -> Array | None:
         if not posting.any():
             return None
-        for block in np.unique(blocks[posting]).tolist():
+        for block in values_in(blocks[posting]).tolist():
             meet, here = self.machine.blocks[block].exit, posting & (blocks == block)
             assert isinstance(meet, Meet)
             for cohort in self.crowd.stopped.get(block, ()):
@@ -196,7 +192,7 @@ class Scheduler:
 
     def _end_waits(self, blocks: Array, willing: Array) -> Array:
         moved = np.zeros_like(willing)
-        for block in np.unique(blocks[willing & self.places.wait[blocks]]).tolist():
+        for block in values_in(blocks[willing & self.places.wait[blocks]]).tolist():
             wait = self.machine.blocks[block].exit
             assert isinstance(wait, Wait)
             ready = self.ledger.ready(wait, willing & (blocks == block))
@@ -252,6 +248,8 @@ class Scheduler:
                 self.crowd.stopped[cohort.block].append(cohort)
 
     def _deadlock(self, blocks: Array, needs: list[Need], stuck: Array) -> DeadlockError:
+        from collsim.runtime.deadlock import Standstill
+
         machine = self.machine
         needs = [need._replace(waiters=[d for d in need.waiters if stuck[d]]) for need in needs]
         needs = [need for need in needs if need.waiters]

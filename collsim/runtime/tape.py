@@ -45,15 +45,18 @@ class TapedWire:
         self.work: Work = tape
         self.is_busy = False
 
-    def start(self, transfer: Callable[..., None], *arguments: object) -> None:
+    def start(self, transfer: Callable[..., object], *arguments: object) -> None:
         self.is_busy = True
         self.work.do(transfer, *arguments)
 
     def send(self, array: Array, rank: int) -> None:
-        self.start(self.wire.send, array, rank)
+        self.start(self.posting(array, rank, is_send=True))
 
     def receive(self, array: Array, rank: int) -> None:
-        self.start(self.wire.receive, array, rank)
+        self.start(self.posting(array, rank, is_send=False))
+
+    def posting(self, array: Array, rank: int, *, is_send: bool) -> Action:
+        return self.wire.posting(array, rank, is_send=is_send)
 
     def circle(self, ranks: tuple[int, ...]) -> Circle:
         return _TapedCircle(self, self.wire.circle(ranks))

@@ -37,6 +37,13 @@ class World:
         self.link = link
         self.rank = link.rank if link else 0
         self.size = link.size if link else 1
+        self.cores = link.cores if link else len(host.usable_cores())
+
+    def alone(self) -> World:
+        """This rank on its own, which still shares its host with the others."""
+        world = World()
+        world.cores = self.cores
+        return world
 
     @staticmethod
     def join(comm: object | None = None) -> World:
@@ -144,9 +151,14 @@ class World:
             self._settle(self.link, None)
             raise
         else:
-            self._settle(self.link, None)
+            self.meet()
         finally:
             self.link.depth -= 1
+
+    def meet(self) -> None:
+        """A barrier within an `agree` block. It raises the error of any rank that has failed."""
+        if self.link and (outcome := self.link.settle()):
+            self._accept(self.link, outcome, None)
 
     @contextmanager
     def guard(self, report: Callable[[CollsimError], None] = _print_error) -> Iterator[None]:
@@ -180,9 +192,10 @@ class World:
                 link.abort(failures.explained(error).exit_code)
 
         report = failures.encode(failures.explained(error)) if error and failed else b""
-        outcome = link.settle(report, overdue)
-        if outcome is None:
-            return
+        if outcome := link.settle(report, overdue):
+            self._accept(link, outcome, error)
+
+    def _accept(self, link: Link, outcome: tuple[int, bytes], error: BaseException | None) -> None:
         if outcome[0] == self.rank:
             link.verdict = error
             return

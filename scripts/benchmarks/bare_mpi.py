@@ -10,7 +10,7 @@ from mpi4py import MPI
 import collsim
 
 COMM, RANKS = MPI.COMM_WORLD, MPI.COMM_WORLD.size
-ROUNDS, STEPS, WARM_UP, ITERATIONS = 3, 9, 2, 2000
+ROUNDS, STEPS, WARM_UP, ITERATIONS = 7, 9, 2, 2000
 HEADER = f"""HloModule benchmark, replica_count={RANKS}
 plus {{
   a = f32[] parameter(0)

@@ -11,12 +11,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
-REPEAT, WARM_UP = 8, 3
+REPEAT, WARM_UP, ROUNDS = 8, 3, 5
 ROW = "| {:<52} | {:>10} | {:>10} | {:>7} | {:>8} | {:<3} |"
 HEADING = ROW.format("Work", "collsim", "Peer", "Ratio", "Target", "Met")
 RULE = ROW.format("---", "---:", "---:", "---:", "---:", "---")
@@ -62,6 +62,12 @@ def process(command: Sequence[object], cores: Sequence[int] = (), **variables: s
 def collsim(*words: object, ranks: int = 1, **options: Any) -> Process:
     launcher = ["mpirun", "-n", ranks] if ranks > 1 else []
     return process([*launcher, "collsim", *words], **options)
+
+
+def by_turns(*rivals: Callable[[], Process]) -> list[Process]:
+    """Each one's run with the median step. Turns spread a shared host's slow spells over all."""
+    rounds = [[rival() for rival in rivals] for _ in range(ROUNDS)]
+    return [sorted(own, key=lambda run: run.step)[ROUNDS // 2] for own in zip(*rounds, strict=True)]
 
 
 def seconds(value: float) -> str:

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
-from collsim.collectives import catalog, routes
+from collsim.collectives import catalog, halves, routes
 from collsim.collectives.devices import Party
 from collsim.collectives.wire import NoWire
 from collsim.dialects import mhlo
 from collsim.errors import InputError, Invalid
 from collsim.ir import Builder, DType, Grid, ReplicaGroups, TensorType, dtypes
 from collsim.kernels.buffer import Buffer
+from collsim.kernels.work import AT_ONCE
 from collsim.runtime import World
 from collsim.runtime.pool import Pool
 from collsim.runtime.tape import Tape, TapedWire
@@ -31,11 +32,12 @@ class Reducer:
     def key(self):
         return self.function
 
-    def combine(self, left, right, out):
+    def combine(self, left, right, out, work=AT_ONCE):
+        work.do(self.combine_native, left, right, out)
+
+    def combine_native(self, left, right, out):
         assert left.flags.c_contiguous and right.flags.c_contiguous and out.flags.c_contiguous
         out[...] = self.function(left, right)
-
-    combine_native = combine
 
     def widened(self, dtype):
         return replace(self, dtype=dtype)
@@ -342,6 +344,15 @@ def test_an_error_inside_the_reducer_is_raised_on_every_rank(world):
     ones, reducer = np.ones(2, np.float32), Reducer(failing, dtypes.F32, "maximum", commutes=True)
     with pytest.raises(InputError, match="cannot combine"):
         case.check(mhlo.all_reduce, {}, [ones], [ones], reducer)
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("least", [1, 200])
+def test_two_ranks_that_each_combine_their_own_share(world, monkeypatch, least):
+    monkeypatch.setattr(halves, "_LEAST_BYTES", least)
+    for reducer in REDUCERS[:5]:
+        test_all_reduce_folds_in_group_order(world, reducer)
+        test_reduce_scatter_deals_blocks_in_group_order(world, reducer)
 
 
 @pytest.mark.mpi

@@ -157,3 +157,17 @@ def test_loads_that_are_shuffled_stay_inside(length, guarded):
 
     for ours, expected in zip(got, [x[::2], x[::-1], z * z], strict=True):
         np.testing.assert_array_equal(ours, expected)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_transpose_in_tiles_stays_inside(seed, guarded):
+    rng = np.random.default_rng(seed)
+    dims = [*rng.choice([8, 15, 16, 17, 40, 64], 2), rng.choice([33, 64, 81])]
+    order = [(2, 1, 0), (0, 2, 1), (1, 2, 0), (2, 0, 1)][seed % 4]
+    x = rng.integers(200, size=dims).astype(["f4", "u1", "f8", "?", "f2"][seed % 5])
+    turned = x.transpose(order)
+    body = f"""t = {shape(turned)} transpose(p0), dimensions={{{",".join(map(str, order))}}}
+        ROOT y = {shape(turned)} maximum(t, p1)"""
+    floor = rng.integers(2, size=turned.shape).astype(x.dtype)
+
+    np.testing.assert_array_equal(run(body, x, floor, engine="jit"), np.maximum(turned, floor))

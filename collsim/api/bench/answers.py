@@ -29,8 +29,9 @@ class Answers:
         self.total: Array = self.patterns[0].copy()
         self.tolerance = 0.0
         if reducer:
-            for pattern in self.patterns[1:]:
-                reducer.combine(self.total, pattern, self.total)
+            with np.errstate(all="ignore"):
+                for pattern in self.patterns[1:]:
+                    reducer.combine(self.total, pattern, self.total)
             if dtype.is_inexact and not reducer.known:
                 epsilon = float(ml_dtypes.finfo(dtype.numpy).eps)
                 self.tolerance = min(_ROUNDINGS_PER_MEMBER * devices * epsilon, 0.25)

@@ -23,6 +23,7 @@ from collsim.collectives.algorithms.schedule import (
 from collsim.collectives.devices import Groups
 from collsim.collectives.routes import distinct_rows
 from collsim.ir import Array
+from collsim.kernels.buffer import values_in
 
 NAMES = (
     "ordered",
@@ -60,7 +61,7 @@ def schedules(
         is_pipelined = kind == BROADCAST or algorithm.name == "tree"
         depth = math.isqrt(nbytes // _PIPELINE_UNIT) if is_pipelined else 1
         algorithm = replace(algorithm, pipeline=max(depth, 1))
-    for size in np.unique(groups.sizes).tolist():
+    for size in values_in(groups.sizes).tolist():
         table = groups.select(groups.sizes == size).table
         places = _places(algorithm, table)
         places = places - places.min(axis=1, keepdims=True)

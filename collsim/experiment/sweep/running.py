@@ -29,7 +29,7 @@ def run_study(study: Study, world: World, observer: Observer) -> dict[int, Outco
     pending = [index for index in range(len(study.points)) if index not in outcomes]
     # A measured collective is the one kind of point that is about the ranks themselves.
     is_joint = study.is_collective and study.command == "run"
-    evaluator = Evaluator(study.command, world if is_joint else World())
+    evaluator = Evaluator(study.command, world if is_joint else world.alone())
     width, place = (1, 0) if is_joint else (world.size, world.rank)
     try:
         for start in range(0, len(pending), width):

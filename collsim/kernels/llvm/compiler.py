@@ -13,6 +13,7 @@ import msgspec
 
 from collsim.ir import Array
 from collsim.kernels.buffer import RowMap
+from collsim.kernels.crew import shares
 from collsim.kernels.llvm.cache import KernelCache
 from collsim.kernels.llvm.loops import write_kernel
 from collsim.kernels.llvm.schedule import Schedule, buffers_of, kernel_arguments, schedule
@@ -81,10 +82,25 @@ class _Call(partial[None]):
 
 
 class NativeNest:
-    def __init__(self, function: _Function, arguments: Sequence[int], buffers: list[int]) -> None:
-        self.function = function
+    def __init__(self, nest: Nest, plan: Schedule, order: list[int]) -> None:
+        self.nest, self.plan, self.order = nest, plan, order
+        self.function = _compiler().functions[plan]
+        arguments = kernel_arguments(nest, plan, order)
         self.arguments = struct.pack(f"{len(arguments)}q", *arguments)
-        self.buffers = buffers
+        self.buffers = buffers_of(nest)
+        self._pieces: dict[int, list[NativeNest]] = {}
+
+    def pieces(self, most: int) -> list[NativeNest]:
+        """Nests that do the same between them, and may run side by side."""
+        nest, plan, outermost = self.nest, self.plan, self.order[0]
+        if nest.is_scatter or nest.reductions == len(nest.extents):
+            return [self]
+        if most not in self._pieces:
+            runs = shares(nest.extents[outermost], most, 1 if plan.vector else plan.lanes)
+            self._pieces[most] = [
+                NativeNest(nest.narrowed(outermost, run), plan, self.order) for run in runs
+            ]
+        return self._pieces[most]
 
     def __call__(self, arrays: Sequence[Array], tables: Sequence[RowMap], rows: int) -> None:
         """Row r of the work uses row `tables[i].rows[r]` of `arrays[i]`."""
@@ -107,17 +123,12 @@ def compile_nests(
 ) -> list[NativeNest]:
     scheduled = [schedule(nest, vectorise=vectorise) for nest in nests]
     _compiler().load([s for s, _ in scheduled], team)
-    return [_bound(nest, *planned) for nest, planned in zip(nests, scheduled, strict=True)]
+    return [NativeNest(nest, *planned) for nest, planned in zip(nests, scheduled, strict=True)]
 
 
 def compile_for_any_extents(typical: Nest) -> Callable[[Nest], NativeNest]:
     """For nests like `typical` but for their extents, and the strides that follow from those."""
-    wide, narrow = schedule(typical), schedule(typical, vectorise=False)
+    wide, narrow = schedule(typical, may_tile=False), schedule(typical, vectorise=False)
     _compiler().load([wide[0], narrow[0]], None)
     loop, lanes = wide[1][wide[0].vector], wide[0].lanes
-    return lambda nest: _bound(nest, *(wide if nest.extents[loop] >= lanes else narrow))
-
-
-def _bound(nest: Nest, plan: Schedule, order: list[int]) -> NativeNest:
-    arguments = kernel_arguments(nest, plan, order)
-    return NativeNest(_compiler().functions[plan], arguments, buffers_of(nest))
+    return lambda nest: NativeNest(nest, *(wide if nest.extents[loop] >= lanes else narrow))

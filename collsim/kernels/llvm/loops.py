@@ -15,7 +15,8 @@ from itertools import groupby
 
 from collsim.ir import DType
 from collsim.kernels.llvm import scalars
-from collsim.kernels.llvm.schedule import ANY_STRIDE, Schedule, dependencies
+from collsim.kernels.llvm.schedule import ANY_STRIDE, TILE, Schedule, dependencies
+from collsim.kernels.llvm.tiles import fill_tile
 from collsim.kernels.llvm.writer import Reg, Writer, constant, element_type, integers
 from collsim.lower.body import regroupable_combiners
 
@@ -59,6 +60,10 @@ class _Loops:
         for store, value in zip(nest.stores, self.stored, strict=True):
             self.dtypes[store] = nest.body.nodes[value].dtype
 
+        self.tiles = {
+            number: w.emit(f"alloca [{TILE * schedule.lanes} x i64], align 64", "ptr")
+            for number in schedule.tiled
+        }
         loops = len(nest.extents)
         self.extents = [self.argument(loop) for loop in range(loops)]
         self.offsets, self.strides = [], []
@@ -111,6 +116,8 @@ class _Loops:
                 self.define(number, positions)
         if self.nest.reductions and depth == self.parallel:
             self.store(positions, self.reduce(positions))
+        elif depth == len(self.extents) - 1 and self.schedule.tiled:
+            self.tiled_loop(depth, positions)
         elif depth < len(self.extents):
             return self.loop(depth, positions, totals)
         elif self.nest.reductions:
@@ -148,10 +155,27 @@ class _Loops:
             else position
             for number, position in enumerate(positions)
         ]
+        if span and self.tiles:
+            within = w.binary("mul", w.binary("sub", index, start), self.schedule.lanes)
+            for number, tile in self.tiles.items():
+                inner[number] = self.moved(number, tile, within)
         totals = self.level(depth + 1, inner, loop.values[1:])
         following = w.binary("add nuw nsw", counter, step)
         w.close_loop(loop, [following, *totals], w.compare("slt", following, stop))
         return totals
+
+    def tiled_loop(self, depth: int, positions: list[Reg]) -> None:
+        """The last tile goes back to end at the extent, and repeats some points."""
+        w, extent = self.w, self.extents[depth]
+        loop = w.open_loop([_ZERO])
+        start = w.intrinsic("smin", loop.values[0], w.binary("sub", extent, TILE))
+        for number, tile in self.tiles.items():
+            corner = self.moved(number, positions[number], start)
+            starts = self.lane_pointers(number, corner, self.schedule.lanes)
+            fill_tile(w, tile, starts, _stored_type(self.dtypes[number]), TILE)
+        self.loop(depth, positions, [], (start, w.binary("add", start, TILE)))
+        following = w.binary("add nuw nsw", loop.values[0], TILE)
+        w.close_loop(loop, [following], w.compare("slt", following, extent))
 
     def define(self, number: int, positions: list[Reg]) -> None:
         w, node, vector = self.w, self.nest.body.nodes[number], self.schedule.vector
@@ -177,7 +201,8 @@ class _Loops:
         self.wide[number] = w.splat(value, self.schedule.lanes)
 
     def vector_stride(self, access: int) -> int:
-        return self.nest.accesses[access].strides[self.schedule.vector]
+        strides = self.nest.accesses[access].strides
+        return 1 if access in self.tiles else strides[self.schedule.vector]
 
     def lane_pointers(self, access: int, pointer: Reg, lanes: int) -> list[Reg]:
         stride = self.strides[access][self.schedule.vector]

@@ -15,6 +15,8 @@ from collsim.lower.body import regroupable_combiners
 from collsim.lower.nest import Access, Nest
 
 ANY_STRIDE = 3
+TILE = 16
+_FEWEST_TILED = 1 << 12  # points; tiles make a kernel slower to compile
 _SHUFFLED = (-1, 2)  # strides of the vector loop that whole loads can serve
 _LONGEST_RUNNING_SUM = 2048  # beyond it a sum goes in blocks, so that rounding cannot build up
 
@@ -26,6 +28,7 @@ class Schedule:
     lanes: int
     overlaps: bool  # its last step goes back to end at its extent, and repeats some points
     is_blocked: bool  # the outermost reduction loop goes in blocks, each with a sum of its own
+    tiled: tuple[int, ...]  # accesses that are read in tiles, by `TILE` steps of the innermost loop
 
 
 def dependencies(nest: Nest) -> list[int]:
@@ -42,7 +45,9 @@ def dependencies(nest: Nest) -> list[int]:
     return masks
 
 
-def schedule(nest: Nest, *, vectorise: bool = True) -> tuple[Schedule, list[int]]:
+def schedule(
+    nest: Nest, *, vectorise: bool = True, may_tile: bool = True
+) -> tuple[Schedule, list[int]]:
     """Also returns the order that it gives the loops."""
     regroups = bool(nest.reductions and nest.combiner and regroupable_combiners(nest.combiner))
     masks = dependencies(nest)
@@ -63,7 +68,21 @@ def schedule(nest: Nest, *, vectorise: bool = True) -> tuple[Schedule, list[int]
         Access(numbers.get(a.buffer), _abstracted(a.strides, vector)) for a in nest.accesses
     ]
     abstract = replace(nest, extents=(0,) * len(nest.extents), accesses=tuple(accesses))
-    return Schedule(abstract, vector, lanes, bool(nest.extents[vector] % lanes), is_blocked), order
+    overlaps, tiled = bool(nest.extents[vector] % lanes), _tiled(nest, vector, lanes)
+    return Schedule(abstract, vector, lanes, overlaps, is_blocked, tiled if may_tile else ()), order
+
+
+def _tiled(nest: Nest, vector: int, lanes: int) -> tuple[int, ...]:
+    is_just_inside = vector == len(nest.extents) - 2 and nest.combiner is None
+    if not is_just_inside or lanes < 8 or nest.extents[-1] < TILE or nest.points < _FEWEST_TILED:
+        return ()
+    loads = [node for node in nest.body.nodes if node.op == "load"]
+    displaced = {node.detail for node in loads if node.arguments}
+    return tuple(
+        number
+        for number in sorted({node.detail for node in loads} - displaced)
+        if (strides := nest.accesses[number].strides)[-1] == 1 and abs(strides[vector]) > 2
+    )
 
 
 def _abstracted(strides: tuple[int, ...], vector: int) -> tuple[int, ...]:

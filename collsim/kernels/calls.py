@@ -1,0 +1,148 @@
+"""Kernels that call nests, BLAS or the library: which rows they compute, where, and on which
+threads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from collsim.dialects import mhlo
+from collsim.errors import located
+from collsim.ir import Array, DType, Op, TensorType, Type
+from collsim.kernels.buffer import Buffer, Loops, RowMap, distinct, join, select_rows
+from collsim.kernels.crew import Crew, shared_tables, shares
+from collsim.kernels.products import Multiplier
+from collsim.kernels.reference import NumpyNest
+from collsim.kernels.work import Recordable, Work, recordable
+
+if TYPE_CHECKING:
+    from collsim.kernels.llvm.compiler import NativeNest
+
+# Rough costs in seconds, to judge whether threads are worth waking.
+_NATIVE_NODE = 0.06e-9
+_MULTIPLY_ADD = 0.03e-9
+_LIBRARY_ELEMENT = 5e-9
+_FEWEST_POINTS = 1 << 14  # of a nest that is cut
+
+
+def storage_of(type_: Type) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    if isinstance(type_, TensorType):
+        return type_.dims, type_.dtype.numpy
+    return ((), type_.numpy) if isinstance(type_, DType) else ((0,), np.dtype(bool))
+
+
+def nest_kernel(op: Op, nests: Sequence[Loops], crew: Crew) -> Recordable:
+    storage = [storage_of(result.type) for result in op.results]
+    updates, in_place = op["updates"], op["in_place"]
+    is_native = not any(isinstance(loops, NumpyNest) for loops in nests)
+    row_seconds = (
+        is_native * _NATIVE_NODE * sum(n.points * (len(n.body.nodes) + 3) for n in op["nests"])
+    )
+
+    @recordable
+    def run(work: Work, operands: Sequence[Buffer], devices: int) -> list[Buffer]:
+        result_map, rows, tables = join(tuple([operand.map for operand in operands]), devices)
+        outputs = [work.empty((rows, *shape), dtype) for shape, dtype in storage[updates:]]
+        for operand, table, (shape, _) in zip(operands, tables, storage[:updates], strict=False):
+            if in_place and table.is_distinct:
+                data = operand.data[:rows]
+            else:
+                data = work.empty((rows, *operand.data.shape[1:]), operand.data.dtype)
+                work.take_rows(operand.data, table.rows, data)
+            outputs.append(data.reshape(rows, *shape))
+        arrays = outputs + [operand.data for operand in operands]
+        tables = (distinct(rows),) * len(outputs) + tables
+        if crew.size > 1 and (parts := crew.parts_for(rows * row_seconds)) > 1:
+            _spread(cast("list[NativeNest]", nests), arrays, tables, parts, crew, work)
+        else:
+            for loops in nests:
+                work.do(loops, arrays, tables, rows)
+        return [Buffer(output, result_map) for output in outputs]
+
+    return run
+
+
+def _spread(
+    nests: Sequence[NativeNest],
+    arrays: Sequence[Array],
+    tables: tuple[RowMap, ...],
+    parts: int,
+    crew: Crew,
+    work: Work,
+) -> None:
+    """By rows if there are enough of them, and otherwise by the outermost loop."""
+    rows = tables[0].devices
+    if rows >= parts:
+        by_rows = shared_tables(tables, parts)
+        work.do(crew.run, [[n.bound(arrays, t, t[0].devices) for n in nests] for t in by_rows])
+        return
+    for loops in nests:
+        pieces = loops.pieces(parts if loops.nest.points >= _FEWEST_POINTS else 1)
+        work.do(crew.run, [[piece.bound(arrays, tables, rows)] for piece in pieces])
+
+
+def product_kernel(op: Op, crew: Crew) -> Recordable:
+    shape, dtype = storage_of(op.result.type)
+    multiply = Multiplier(op["product"], dtype.itemsize)
+    row_seconds = _MULTIPLY_ADD * math.prod(op["product"].extents)
+
+    @recordable
+    def run(work: Work, operands: Sequence[Buffer], devices: int) -> list[Buffer]:
+        lhs, rhs = operands
+        result_map, rows, tables = join((lhs.map, rhs.map), devices)
+        result = work.empty((rows, *shape), dtype)
+        arrays, tables = (lhs.data, rhs.data, result), (*tables, distinct(rows))
+        if crew.size > 1 and (parts := crew.parts_by_rows(rows, row_seconds)) > 1:
+            by_rows = (multiply.views(arrays, own) for own in shared_tables(tables, parts))
+            work.do(crew.run_blas, [[partial(np.matmul, *v) for v in views] for views in by_rows])
+        else:
+            for views in multiply.views(arrays, tables):
+                work.do(np.matmul, *views)
+        return [Buffer(result, result_map)]
+
+    return run
+
+
+def library_kernel(op: Op, function: Callable[..., Sequence[Array]], crew: Crew) -> Recordable:
+    has_effect, storage = op.has_effect, [storage_of(result.type) for result in op.results]
+    row_seconds = _library_seconds(op)
+
+    def compute(operands: Sequence[Buffer], tables: Sequence[RowMap], rows: int) -> list[Array]:
+        arrays = [
+            x.data[:1] if table.is_uniform and not has_effect else select_rows(x.data, table)
+            for x, table in zip(operands, tables, strict=False)
+        ]
+        with located(op.location), np.errstate(all="ignore"):
+            results = function(*arrays)
+        return [np.broadcast_to(result, (rows, *result.shape[1:])) for result in results]
+
+    def fill(operands: Sequence[Buffer], tables: Sequence[RowMap], outputs: list[Array]) -> None:
+        for output, result in zip(outputs, compute(operands, tables, len(outputs[0])), strict=True):
+            output[...] = result
+
+    @recordable
+    def run(work: Work, operands: Sequence[Buffer], devices: int) -> list[Buffer]:
+        maps = [operand.map for operand in operands] + [distinct(devices)] * has_effect
+        result_map, rows, tables = join(tuple(maps), devices)
+        if crew.size > 1 and (parts := crew.parts_by_rows(rows, row_seconds)) > 1:
+            outputs = [work.empty((rows, *shape), dtype) for shape, dtype in storage]
+            pieces = zip(shared_tables(tables, parts), shares(rows, parts), strict=True)
+            actions = [[partial(fill, operands, t, [x[at] for x in outputs])] for t, at in pieces]
+            work.do(crew.run_blas, actions)
+        else:
+            outputs = work.results(compute, operands, tables, rows)
+        return [Buffer(output, result_map) for output in outputs]
+
+    return run
+
+
+def _library_seconds(op: Op) -> float:
+    """For one row, or 0 if it is not to be run on threads."""
+    if op.definition is mhlo.convolution and op.definition.flops:
+        return _MULTIPLY_ADD * op.definition.flops(op) / 2
+    is_pure = op.definition in (mhlo.fft, mhlo.sort, mhlo.topk)
+    return _LIBRARY_ELEMENT * op.operands[0].tensor.size if is_pure else 0

@@ -1,0 +1,33 @@
+"""Read an operand that lies across the vector loop a tile at a time, turned in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from collsim.kernels.llvm.writer import Reg, Writer
+
+_SIDE = 8  # of the squares that are transposed: one AVX2 register of f32
+
+
+def transposed(w: Writer, rows: Sequence[Reg]) -> list[Reg]:
+    """As many vectors as each has lanes, which is a power of two."""
+    half = len(rows) // 2
+    low, high = (
+        [first + lane + side * len(rows) for lane in range(half) for side in (0, 1)]
+        for first in (0, half)
+    )
+    for _ in range(half.bit_length()):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [w.shuffle(a, order, b) for a, b in pairs for order in (low, high)]
+    return list(rows)
+
+
+def fill_tile(w: Writer, tile: Reg, starts: Sequence[Reg], element: str, length: int) -> None:
+    """Element j after `starts[i]` becomes lane i of the tile's vector j, for each j to `length`."""
+    for lane in range(0, len(starts), _SIDE):
+        for step in range(0, length, _SIDE):
+            pointers = (w.offset(start, element, step) for start in starts[lane : lane + _SIDE])
+            square = transposed(w, [w.load(pointer, element, _SIDE) for pointer in pointers])
+            for row, vector in enumerate(square, step):
+                place = w.offset(tile, element, row * len(starts) + lane)
+                w.statement(f"store {vector}, {place}, align 1")
