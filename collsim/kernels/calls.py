@@ -23,9 +23,11 @@ if TYPE_CHECKING:
     from collsim.kernels.llvm.compiler import NativeNest
 
 # Rough costs in seconds, to judge whether threads are worth waking.
-_NATIVE_NODE = 0.06e-9
+_NATIVE_NODE = 0.1e-9
 _MULTIPLY_ADD = 0.03e-9
 _LIBRARY_ELEMENT = 5e-9
+_LONG_FOR_BLAS = 1e-3
+_SHORT_FOR_BLAS = 10e-6  # threads would mostly queue for its lock
 _FEWEST_POINTS = 1 << 14  # of a nest that is cut
 
 
@@ -88,7 +90,10 @@ def _spread(
 def product_kernel(op: Op, crew: Crew) -> Recordable:
     shape, dtype = storage_of(op.result.type)
     multiply = Multiplier(op["product"], dtype.itemsize)
-    row_seconds = _MULTIPLY_ADD * math.prod(op["product"].extents)
+    extents = op["product"].extents
+    each = _MULTIPLY_ADD * math.prod(extents[-3:])
+    row_seconds = each * math.prod(extents[:-3]) if each > _SHORT_FOR_BLAS else 0
+    matmul = partial(crew.lend_to_blas, np.matmul) if each > _LONG_FOR_BLAS else np.matmul
 
     @recordable
     def run(work: Work, operands: Sequence[Buffer], devices: int) -> list[Buffer]:
@@ -98,10 +103,10 @@ def product_kernel(op: Op, crew: Crew) -> Recordable:
         arrays, tables = (lhs.data, rhs.data, result), (*tables, distinct(rows))
         if crew.size > 1 and (parts := crew.parts_by_rows(rows, row_seconds)) > 1:
             by_rows = (multiply.views(arrays, own) for own in shared_tables(tables, parts))
-            work.do(crew.run_blas, [[partial(np.matmul, *v) for v in views] for views in by_rows])
+            work.do(crew.run, [[partial(np.matmul, *v) for v in views] for views in by_rows])
         else:
             for views in multiply.views(arrays, tables):
-                work.do(np.matmul, *views)
+                work.do(matmul, *views)
         return [Buffer(result, result_map)]
 
     return run
@@ -120,6 +125,9 @@ def library_kernel(op: Op, function: Callable[..., Sequence[Array]], crew: Crew)
             results = function(*arrays)
         return [np.broadcast_to(result, (rows, *result.shape[1:])) for result in results]
 
+    is_short = 0 < row_seconds < _LONG_FOR_BLAS
+    whole = compute if is_short else partial(crew.lend_to_blas, compute)
+
     def fill(operands: Sequence[Buffer], tables: Sequence[RowMap], outputs: list[Array]) -> None:
         for output, result in zip(outputs, compute(operands, tables, len(outputs[0])), strict=True):
             output[...] = result
@@ -132,9 +140,9 @@ def library_kernel(op: Op, function: Callable[..., Sequence[Array]], crew: Crew)
             outputs = [work.empty((rows, *shape), dtype) for shape, dtype in storage]
             pieces = zip(shared_tables(tables, parts), shares(rows, parts), strict=True)
             actions = [[partial(fill, operands, t, [x[at] for x in outputs])] for t, at in pieces]
-            work.do(crew.run_blas, actions)
+            work.do(crew.run, actions)
         else:
-            outputs = work.results(compute, operands, tables, rows)
+            outputs = work.results(whole, operands, tables, rows)
         return [Buffer(output, result_map) for output in outputs]
 
     return run

@@ -3,10 +3,11 @@ bits are those of one thread."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cache, lru_cache
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import lru_cache
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -16,8 +17,7 @@ from collsim.kernels.work import Action
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
 
-    from threadpoolctl import ThreadpoolController
-
+T = TypeVar("T")
 _SECONDS_PER_PART = 150e-6  # waking a thread takes about a third of that
 
 
@@ -25,6 +25,7 @@ class Crew:
     def __init__(self, size: int = 1) -> None:
         self.size = size
         self._threads: ThreadPoolExecutor | None = None
+        self._duties = ExitStack()
 
     def parts_for(self, seconds: float) -> int:
         """How many threads are worth waking for work that is estimated at so long."""
@@ -35,33 +36,36 @@ class Crew:
         parts = self.parts_for(rows * row_seconds)
         return parts if not rows % parts or rows > 3 * parts else 1
 
-    def run_blas(self, parts: Sequence[Sequence[Action]]) -> None:
-        """`run`, for actions that would otherwise start threads of their own."""
-        with _blas().limit(limits=1):
-            self.run(parts)
-
     def run(self, parts: Sequence[Sequence[Action]]) -> None:
         """Each part's actions in order, and the parts side by side."""
-        if self._threads is None:
-            from concurrent.futures import ThreadPoolExecutor
-
-            self._threads = ThreadPoolExecutor(self.size - 1, "collsim", _ignore_float_errors)
-        futures = [self._threads.submit(_in_order, part) for part in parts[1:]]
+        threads = self._threads or self._gather()
+        futures = [threads.submit(_in_order, part) for part in parts[1:]]
         _in_order(parts[0])
         for future in futures:
             future.result()
 
+    def lend_to_blas(self, function: Callable[..., T], *arguments: object) -> T:
+        """For a long call that is not cut into parts."""
+        if self._threads is None:
+            return function(*arguments)
+        with self._blas.limit(limits=self.size):
+            return function(*arguments)
+
     def dismiss(self) -> None:
-        if self._threads:
-            self._threads.shutdown(wait=False)
-            self._threads = None
+        self._threads = None
+        self._duties.close()
 
+    def _gather(self) -> ThreadPoolExecutor:
+        """From now on BLAS has one thread: the others would spin on our cores after each call."""
+        from concurrent.futures import ThreadPoolExecutor
 
-@cache
-def _blas() -> ThreadpoolController:
-    from threadpoolctl import ThreadpoolController
+        from threadpoolctl import ThreadpoolController
 
-    return ThreadpoolController().select(user_api="blas")
+        self._blas = ThreadpoolController().select(user_api="blas")
+        self._duties.enter_context(self._blas.limit(limits=1))
+        self._threads = ThreadPoolExecutor(self.size - 1, "collsim", _ignore_float_errors)
+        self._duties.callback(self._threads.shutdown, wait=False)
+        return self._threads
 
 
 def _ignore_float_errors() -> None:

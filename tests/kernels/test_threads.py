@@ -45,6 +45,7 @@ def test_any_number_of_threads_and_devices(seed, monkeypatch):
     monkeypatch.setattr(host, "thread_count", lambda cores: threads)
     monkeypatch.setattr(crew, "_SECONDS_PER_PART", 1e-12)
     monkeypatch.setattr(calls, "_FEWEST_POINTS", 1)
+    monkeypatch.setattr(calls, "_SHORT_FOR_BLAS", 0)
 
     inputs = [x, np.broadcast_to(w, (devices, columns, columns))]
     got = collsim.run(program, inputs, engine="jit", repeat=1 + 2 * (seed % 2)).outputs
