@@ -123,6 +123,10 @@ class Remark:
         return diagnostic("warning", self.message, self.location, self.notes)
 
 
+class Substitution(UserWarning):
+    """A file is read in the place of the one that was named. Its text is a `Remark`."""
+
+
 class CollsimError(Exception):
     """A failure that is reported as one message, with no traceback."""
 

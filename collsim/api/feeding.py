@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from collsim.api.arrays import FEED_KEY, ArraySource, NamedArrays, exactly
+from collsim.api.budget import require
 from collsim.api.fills import Generated
 from collsim.api.leaves import Leaf
 from collsim.api.streams import Cutting
@@ -40,8 +42,12 @@ def read_feeds(
         source = closing(NamedArrays(inputs, "in", parameters, None))
     with source as arrays:
         turns, from_host = _queued(arrays) if arrays else ([], [])
-        turns = json.loads(world.broadcast(json.dumps(turns).encode()))
-        infeed = [_dealt(arrays, turn, world, grid) for turn in map(_Turn._make, turns)]
+        turns = [*map(_Turn._make, json.loads(world.broadcast(json.dumps(turns).encode())))]
+        if turns:
+            dealt = (turn for turn in turns if list(turn.shape[:1]) == [grid.size])
+            each = sum(math.prod(turn.shape[1:]) * np.dtype(turn.dtype).itemsize for turn in dealt)
+            require(each * len(world.devices(grid)), "reading the infeed", None, world)
+        infeed = [_dealt(arrays, turn, world, grid) for turn in turns]
     host: dict[int, list[Array]] = {}
     for channel, array in unpack(world.broadcast(pack(from_host))):
         host.setdefault(channel, []).append(array)

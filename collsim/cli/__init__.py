@@ -12,7 +12,13 @@ import click
 import collsim
 from collsim.cli import bench, calibrate, check, diff, doctor, init, opt, predict, report, run, test
 from collsim.cli.interrupts import end_soon_after_signal, stopper
-from collsim.cli.process import closed_pipe_ignored, discard_output, is_lead, show_traceback
+from collsim.cli.process import (
+    closed_pipe_ignored,
+    discard_output,
+    is_lead,
+    show_substitutions,
+    show_traceback,
+)
 
 _ALLOCATIONS_PER_COLLECTION = 100_000  # importing makes many objects, and no garbage
 
@@ -52,6 +58,7 @@ def main() -> NoReturn:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     if not is_lead():
         discard_output()
+    show_substitutions()
     exit_code = _run_command()
     gc.freeze()  # or the interpreter would search the whole program for garbage as it ends
     # Some launchers kill every rank when one fails, which could cut off rank 0's message.

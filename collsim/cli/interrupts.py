@@ -60,6 +60,15 @@ def end_soon_after_signal(*, is_lead: bool) -> None:
     for number in stop_signals():
         signal.signal(number, stopper)
     threading.Thread(target=_watch, args=(reading, is_lead), daemon=True).start()
+    os.register_at_fork(after_in_child=_leave_signals_alone)
+
+
+def _leave_signals_alone() -> None:
+    """A plug-in's own processes may be stopped without ending the job."""
+    signal.set_wakeup_fd(-1)
+    for number in _STOP_SIGNALS:
+        if signal.getsignal(number) is stopper:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _watch(signals: int, is_lead: bool) -> None:

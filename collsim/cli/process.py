@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
-from typing import TYPE_CHECKING, ParamSpec
+from typing import TYPE_CHECKING, Any, ParamSpec
 
 from collsim.api.options import check_option
 from collsim.cli.interrupts import stopper
-from collsim.errors import InputError
+from collsim.errors import InputError, Substitution
 
 if TYPE_CHECKING:
     from collsim.runtime import World
@@ -99,3 +100,15 @@ def provide_ranks(ranks: int | None, is_from_flag: bool, world: World) -> None:
             f"--ranks asks for {ranks}, but the launcher started {world.size}",
             notes=["use either mpirun or --ranks"],
         )
+
+
+def show_substitutions() -> None:
+    """As our other warnings are shown: once, and without a place in collsim's source."""
+    usual = warnings.formatwarning
+
+    def spelled(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> str:
+        if category is not Substitution:
+            return usual(message, category, *place, **more)
+        return f"{message}\n" if is_lead() else ""
+
+    warnings.formatwarning = spelled

@@ -30,6 +30,7 @@ _KINDS |= {"alltoall": ALL_TO_ALL, "broadcast": BROADCAST}
 _SHORTEST_TIME, _LONGEST_TIME = 1e-9, 1e15  # microseconds
 _COLUMNS = ("collective", "devices", "nodes", "bytes", "time_us")
 _HEADING = re.compile(r"(?=.*bytes)(?=.*time[\W_]*us)", re.I)
+_MANY_GROUPS = re.compile(r"\d{1,3}([.,])\d{3}(\1\d{3})+")
 _ONE_GROUP = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
 _LAUNCHER_PREFIX = re.compile(r"^\s*(\[\d+,\d+\]\s*<stdout>:|\d+:\s)")
 _PROGRAM = re.compile(r"\b([a-z_]{1,64})_perf", re.I)
@@ -141,6 +142,8 @@ def _csv_points(lines: list[tuple[Location, str]]) -> Iterator[_Point]:
     rows = [(place, cells(place, line)) for place, line in lines[1:]]
     column = names.index("time_us")
     marks = {_decimal_mark(row[column]) for _, row in rows if len(row) > column}
+    sizes = (row[at] for _, row in rows if len(row) > (at := names.index("bytes")))
+    marks |= {",."[found[1] == ","] for found in map(_MANY_GROUPS.fullmatch, sizes) if found}
     for place, row in rows:
         if row == heading:  # files that were joined
             continue
@@ -167,7 +170,7 @@ def _check_mark(text: str, marks: Container[str | None]) -> None:
     """`marks` are those of decimals in the file. The other may then be grouping thousands."""
     if (found := _ONE_GROUP.fullmatch(text)) and (other := ",."[found[1] == ","]) in marks:
         raise Invalid(
-            f"{text!r} could have decimals or thousands: other rows mark decimals by {other!r}",
+            f"{text!r} could have decimals or thousands: elsewhere decimals follow {other!r}",
             "write numbers with one decimal mark, and without grouping",
         )
 

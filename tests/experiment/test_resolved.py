@@ -58,10 +58,22 @@ def test_a_project_that_was_moved_with_its_result_runs_again(cli, project, tmp_p
     moved = project.rename(tmp_path / "far/away")
 
     cli("report", "far/away/deep/a")
-    cli("run", "far/away/deep/a/resolved.yaml", "--out", "b", "--allow-plugins")
+    done = cli("run", "far/away/deep/a/resolved.yaml", "--out", "b", "--allow-plugins")
 
+    gone = project / "first/outputs.npz"
+    assert done.stderr.count(f"warning: {gone} is gone, so {moved / 'first'}") == 1
     assert_array_equal(outputs(tmp_path / "b"), outputs(moved / "first"))
     assert json.loads((tmp_path / "b/result.json").read_text())["comparison"]["compared"]
+
+
+def test_a_result_behind_a_link_can_be_copied_with_its_project(cli, project, tmp_path):
+    (tmp_path / "scratch/deep").mkdir(parents=True)
+    (project / "results").symlink_to(tmp_path / "scratch/deep")
+    cli("run", project / "programs/tuple_reducer.hlo", "--out", project / "results/a")
+    shutil.copytree(project, tmp_path / "copy")
+    shutil.rmtree(project)
+
+    cli("run", "copy/results/a/resolved.yaml", "--expect", "copy/results/a/outputs.npz")
 
 
 def test_a_result_that_was_moved_alone_keeps_its_program_and_takes_no_other(cli, project, tmp_path):

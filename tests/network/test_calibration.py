@@ -74,6 +74,8 @@ def test_bare_rows_take_their_setting_from_the_user():
         (HEADING + 'all-reduce,4,2,1024,"1,250"', 2, "decimals or thousands"),
         (SEMICOLONS + "all-reduce;4;2;8;12,5\nall-reduce;4;2;16;1.250", 3, "decimals or thousands"),
         (SEMICOLONS + "all-reduce;4;2;8;12.5\nall-reduce;4;2;16;1,250", 3, "decimals or thousands"),
+        (SEMICOLONS + "all-reduce;4;2;268.435.456;1.450", 2, "decimals or thousands"),
+        (SEMICOLONS + "all-reduce;4;2;1,048,576;1,250", 2, "decimals or thousands"),
         (SEMICOLONS + "all-reduce;4;2;4.000;12,5", 2, "decimals or thousands"),
         (HEADING + "all-reduce,4,2,1024,0", 2, "above zero"),
         (HEADING + "all-reduce,4,2,1024,nan", 2, "microseconds"),

@@ -259,3 +259,18 @@ def test_a_folder_that_is_not_ours_is_left_alone(tmp_path):
     with pytest.raises(collsim.InputError, match="holds other files"):
         collsim.run(collsim.parse(SUM), out=tmp_path)
     assert contents(tmp_path) == {"result.json": b'{"accuracy": 0.9}'}
+
+
+def test_a_plug_in_may_stop_processes_of_its_own(cli, tmp_path):
+    (tmp_path / "p.hlo").write_text(FOREIGN)
+    (tmp_path / "e.yaml").write_text("program: p.hlo\ncustom_calls: {Twice: 'f.py:f'}")
+    (tmp_path / "f.py").write_text(
+        "import multiprocessing, time\n"
+        "def f(x):\n"
+        "    child = multiprocessing.get_context('fork').Process(target=time.sleep, args=(60,))\n"
+        "    child.start(), time.sleep(0.5), child.terminate(), child.join()\n"
+        "    assert child.exitcode == -15\n"
+        "    return x\n"
+    )
+
+    assert "SIGTERM" not in cli("run", "e.yaml", "--allow-plugins").stderr
