@@ -20,6 +20,8 @@ POSTS = (mhlo.send, mhlo.recv)
 class Transfer(Permute):
     """`channel` is 0 for all those that pair up by their order alone."""
 
+    is_recordable = False
+
     def __init__(self, op: Op, peers: Pairs, channel: int, grid: Grid) -> None:
         super().__init__(op, peers)
         self.channel = channel

@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 _NATIVE_NODE = 0.1e-9
 _MULTIPLY_ADD = 0.03e-9
 _LIBRARY_ELEMENT = 5e-9
-_LONG_FOR_BLAS = 1e-3
 _SHORT_FOR_BLAS = 10e-6  # threads would mostly queue for its lock
 _FEWEST_POINTS = 1 << 14  # of a nest that is cut
 
@@ -39,7 +38,7 @@ def storage_of(type_: Type) -> tuple[tuple[int, ...], np.dtype[Any]]:
 
 def nest_kernel(op: Op, nests: Sequence[Loops], crew: Crew) -> Recordable:
     storage = [storage_of(result.type) for result in op.results]
-    updates, in_place = op["updates"], op["in_place"]
+    updates, in_place, needs = op["updates"], op["in_place"], op["needs"]
     is_native = not any(isinstance(loops, NumpyNest) for loops in nests)
     row_seconds = (
         is_native * _NATIVE_NODE * sum(n.points * (len(n.body.nodes) + 3) for n in op["nests"])
@@ -63,9 +62,21 @@ def nest_kernel(op: Op, nests: Sequence[Loops], crew: Crew) -> Recordable:
         else:
             for loops in nests:
                 work.do(loops, arrays, tables, rows)
-        return [Buffer(output, result_map) for output in outputs]
+        results = [Buffer(output, result_map) for output in outputs]
+        for at, needed in enumerate(needs):
+            own = join(tuple([operands[number].map for number in needed]), devices)
+            if own[1] < rows:
+                results[at] = _shared(results[at], *own[:2], work)
+        return results
 
     return run
+
+
+def _shared(result: Buffer, rows: RowMap, count: int, work: Work) -> Buffer:
+    """`result` with a row for each of the `count` that `rows` tells apart."""
+    data = work.empty((count, *result.data.shape[1:]), result.data.dtype)
+    work.take_rows(result.data, result.map.rows[np.unique(rows.rows, return_index=True)[1]], data)
+    return Buffer(data, rows)
 
 
 def _spread(
@@ -92,8 +103,8 @@ def product_kernel(op: Op, crew: Crew) -> Recordable:
     multiply = Multiplier(op["product"], dtype.itemsize)
     extents = op["product"].extents
     each = _MULTIPLY_ADD * math.prod(extents[-3:])
-    row_seconds = each * math.prod(extents[:-3]) if each > _SHORT_FOR_BLAS else 0
-    matmul = partial(crew.lend_to_blas, np.matmul) if each > _LONG_FOR_BLAS else np.matmul
+    matmul, may_cut = crew.blas_call(np.matmul, each)
+    row_seconds = each * math.prod(extents[:-3]) if may_cut and each > _SHORT_FOR_BLAS else 0
 
     @recordable
     def run(work: Work, operands: Sequence[Buffer], devices: int) -> list[Buffer]:
@@ -101,7 +112,7 @@ def product_kernel(op: Op, crew: Crew) -> Recordable:
         result_map, rows, tables = join((lhs.map, rhs.map), devices)
         result = work.empty((rows, *shape), dtype)
         arrays, tables = (lhs.data, rhs.data, result), (*tables, distinct(rows))
-        if crew.size > 1 and (parts := crew.parts_by_rows(rows, row_seconds)) > 1:
+        if crew.size > 1 and (parts := min(crew.parts_for(rows * row_seconds), rows)) > 1:
             by_rows = (multiply.views(arrays, own) for own in shared_tables(tables, parts))
             work.do(crew.run, [[partial(np.matmul, *v) for v in views] for views in by_rows])
         else:
@@ -125,8 +136,10 @@ def library_kernel(op: Op, function: Callable[..., Sequence[Array]], crew: Crew)
             results = function(*arrays)
         return [np.broadcast_to(result, (rows, *result.shape[1:])) for result in results]
 
-    is_short = 0 < row_seconds < _LONG_FOR_BLAS
-    whole = compute if is_short else partial(crew.lend_to_blas, compute)
+    whole: Callable[..., list[Array]] = compute
+    if op.definition in (mhlo.convolution, mhlo.cholesky, mhlo.triangular_solve, mhlo.custom_call):
+        whole, may_cut = crew.blas_call(compute, row_seconds or _factoring_seconds(op))
+        row_seconds *= may_cut
 
     def fill(operands: Sequence[Buffer], tables: Sequence[RowMap], outputs: list[Array]) -> None:
         for output, result in zip(outputs, compute(operands, tables, len(outputs[0])), strict=True):
@@ -136,7 +149,7 @@ def library_kernel(op: Op, function: Callable[..., Sequence[Array]], crew: Crew)
     def run(work: Work, operands: Sequence[Buffer], devices: int) -> list[Buffer]:
         maps = [operand.map for operand in operands] + [distinct(devices)] * has_effect
         result_map, rows, tables = join(tuple(maps), devices)
-        if crew.size > 1 and (parts := crew.parts_by_rows(rows, row_seconds)) > 1:
+        if crew.size > 1 and (parts := min(crew.parts_for(rows * row_seconds), rows)) > 1:
             outputs = [work.empty((rows, *shape), dtype) for shape, dtype in storage]
             pieces = zip(shared_tables(tables, parts), shares(rows, parts), strict=True)
             actions = [[partial(fill, operands, t, [x[at] for x in outputs])] for t, at in pieces]
@@ -146,6 +159,12 @@ def library_kernel(op: Op, function: Callable[..., Sequence[Array]], crew: Crew)
         return [Buffer(output, result_map) for output in outputs]
 
     return run
+
+
+def _factoring_seconds(op: Op) -> float:
+    """As if its largest operand were a square matrix."""
+    sizes = (x.type.size for x in op.operands if isinstance(x.type, TensorType))
+    return _MULTIPLY_ADD * math.pow(max(sizes, default=0), 1.5)
 
 
 def _library_seconds(op: Op) -> float:

@@ -4,8 +4,7 @@ bits are those of one thread."""
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, TypeVar
 
@@ -17,55 +16,64 @@ from collsim.kernels.work import Action
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
 
+    from threadpoolctl import ThreadpoolController
+
 T = TypeVar("T")
 _SECONDS_PER_PART = 150e-6  # waking a thread takes about a third of that
+_SECONDS_FOR_BLAS_THREADS = 0.02
 
 
 class Crew:
-    def __init__(self, size: int = 1) -> None:
+    """BLAS rounds differently on several threads, so which calls get them depends on the op alone.
+    If the rank `has_rows_for_all` of its threads, only very long calls do, because BLAS's threads
+    spin on our cores after each. Otherwise all do."""
+
+    def __init__(self, size: int = 1, *, has_rows_for_all: bool = False) -> None:
         self.size = size
+        self.blas_threads = size  # to be in force while kernels run
+        self._has_rows_for_all = has_rows_for_all and size > 1
         self._threads: ThreadPoolExecutor | None = None
-        self._duties = ExitStack()
 
     def parts_for(self, seconds: float) -> int:
         """How many threads are worth waking for work that is estimated at so long."""
         return min(self.size, max(int(seconds / _SECONDS_PER_PART), 1))
 
-    def parts_by_rows(self, rows: int, row_seconds: float) -> int:
-        """1 if the rows would not keep them evenly busy, and BLAS's own threads may do better."""
-        parts = self.parts_for(rows * row_seconds)
-        return parts if not rows % parts or rows > 3 * parts else 1
+    def blas_call(
+        self, function: Callable[..., T], seconds: float
+    ) -> tuple[Callable[..., T], bool]:
+        """What to call for work of BLAS that long, and whether it may be cut by rows."""
+        if not self._has_rows_for_all:
+            return function, False
+        self.blas_threads = 1
+        if seconds < _SECONDS_FOR_BLAS_THREADS:
+            return function, True
+        return partial(self._lend_to_blas, function), False
 
     def run(self, parts: Sequence[Sequence[Action]]) -> None:
         """Each part's actions in order, and the parts side by side."""
-        threads = self._threads or self._gather()
-        futures = [threads.submit(_in_order, part) for part in parts[1:]]
+        if self._threads is None:
+            from concurrent.futures import ThreadPoolExecutor
+
+            self._threads = ThreadPoolExecutor(self.size - 1, "collsim", _ignore_float_errors)
+        futures = [self._threads.submit(_in_order, part) for part in parts[1:]]
         _in_order(parts[0])
         for future in futures:
             future.result()
 
-    def lend_to_blas(self, function: Callable[..., T], *arguments: object) -> T:
-        """For a long call that is not cut into parts."""
-        if self._threads is None:
-            return function(*arguments)
+    def dismiss(self) -> None:
+        if self._threads:
+            self._threads.shutdown(wait=False)
+            self._threads = None
+
+    def _lend_to_blas(self, function: Callable[..., T], *arguments: object) -> T:
         with self._blas.limit(limits=self.size):
             return function(*arguments)
 
-    def dismiss(self) -> None:
-        self._threads = None
-        self._duties.close()
-
-    def _gather(self) -> ThreadPoolExecutor:
-        """From now on BLAS has one thread: the others would spin on our cores after each call."""
-        from concurrent.futures import ThreadPoolExecutor
-
+    @cached_property
+    def _blas(self) -> ThreadpoolController:
         from threadpoolctl import ThreadpoolController
 
-        self._blas = ThreadpoolController().select(user_api="blas")
-        self._duties.enter_context(self._blas.limit(limits=1))
-        self._threads = ThreadPoolExecutor(self.size - 1, "collsim", _ignore_float_errors)
-        self._duties.callback(self._threads.shutdown, wait=False)
-        return self._threads
+        return ThreadpoolController().select(user_api="blas")
 
 
 def _ignore_float_errors() -> None:

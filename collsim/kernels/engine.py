@@ -58,10 +58,10 @@ class Engine:
         repeat: int,
         custom_calls: Mapping[str, Callable[..., Any]],
         team: Team | None,
-        threads: int = 1,
+        crew: Crew | None = None,
     ) -> None:
         self.choice = choice
-        self.crew = Crew(threads)
+        self.crew = crew or Crew()
         self.custom_calls = custom_calls
         self._kernels: dict[Op, Kernel] = {}
         self._reducers: dict[Op, Reducer] = {}

@@ -23,8 +23,6 @@ Action: TypeAlias = Callable[[], object]
 class Work:
     """Does everything at once, and keeps nothing."""
 
-    is_recorded = False
-
     def __init__(self) -> None:
         self.empty: Callable[[Sequence[int], np.dtype[Any]], Array] = np.empty
         self.do: Callable[..., object] = operator.call

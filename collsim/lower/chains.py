@@ -160,9 +160,8 @@ def _results(chain: Sequence[Op], users: dict[Value, set[Op | None]]) -> list[Va
 
 
 def _keeps_sharing(chain: Sequence[Op], users: dict[Value, set[Op | None]]) -> bool:
-    """A kernel's results are shared by the devices that share all of its operands. So they must
-    all come from the same large operands, or one that many devices share would be stored for each.
-    """
+    """A kernel runs once for the devices that share all of its operands. So its results must come
+    from the same large ones, or what many devices share would be computed for each."""
     if len(chain) == 1:
         return True
     points, origins = _nest_of(chain[0]).points, dict[Value, frozenset[Value]]()
@@ -205,7 +204,16 @@ def _merged(chain: Sequence[Op], results: Sequence[Value]) -> tuple[Nest, list[V
 
 def _op_for(loops: Nest, operands: list[Value], results: list[Value], at: Location) -> Op:
     """It takes the results over from the ops that had them."""
-    attrs, types = {"nests": (loops,), "updates": 0}, [value.type for value in results]
+    read: list[set[int]] = []  # the operands behind each node
+    for node in loops.body.nodes:
+        buffer = loops.accesses[node.detail].buffer if node.op == "load" else None
+        own = set() if buffer is None else {buffer - len(results)}
+        read.append(own.union(*(read[argument] for argument in node.arguments)))
+    needs: list[set[int]] = [set() for _ in results]
+    for store, stored in zip(loops.stores, loops.body.results, strict=True):
+        needs[loops.accesses[store].buffer or 0] |= read[stored]
+    attrs = {"nests": (loops,), "needs": tuple(tuple(sorted(each)) for each in needs)}
+    types = [value.type for value in results]
     op = Builder(location=at).create(nest.loop_nest, operands, attrs, results=types)
     op.results = tuple(results)
     for value in results:

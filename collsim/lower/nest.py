@@ -112,10 +112,12 @@ def loop_nest(
     nests: tuple[Nest, ...],
     updates: int = 0,
     in_place: bool = False,
+    needs: tuple[tuple[int, ...], ...] = (),
     results: Sequence[Type],
 ) -> Sequence[Type]:
     """The nests run in order. The results start as the first `updates` operands, if there are
-    any: as those very buffers if `in_place`, otherwise as copies."""
+    any: as those very buffers if `in_place`, otherwise as copies. `needs` may list, for each
+    result, the only operands that it depends on."""
     return results
 
 

@@ -21,6 +21,7 @@ from collsim.errors import DeadlockError, Location
 from collsim.ir import Array, Grid, Module, TensorType, Type
 from collsim.kernels import Engine
 from collsim.kernels.buffer import Buffer, distinct
+from collsim.kernels.crew import Crew
 from collsim.kernels.library.callbacks import skipping_remarks
 from collsim.runtime import host
 from collsim.runtime.cohorts import Cohort
@@ -71,7 +72,7 @@ class Executable:
                 repeat=repeat,
                 custom_calls=custom_calls,
                 team=world if world.size > 1 else None,
-                threads=threads,
+                crew=Crew(threads, has_rows_for_all=grid.size // world.size >= threads),
             )
             self._crew = kernels.crew
             preparer = Preparer(algorithms or Choice(), grid, kernels.reducer)
@@ -100,7 +101,7 @@ class Executable:
         limit = TimeLimit(self.max_seconds) if self.max_seconds else None
         is_worth_replay = self.repeat > 2 and self._is_plain
         replay = Replay(range(len(self._plan.blocks)), inputs) if is_worth_replay else None
-        with self._tuned_host():
+        with self._tuned_host(replay):
             for step in range(self.repeat):
                 outcome: list[Buffer] | DeadlockError = []  # frees the last step's outputs
                 with world.agree():
@@ -126,12 +127,15 @@ class Executable:
             return Execution(outcome, seconds, *totals, ragged, *machine.queues.collect(world))
 
     @contextmanager
-    def _tuned_host(self) -> Iterator[None]:
-        with host.retained_memory(), host.blas_threads(self._crew.size), np.errstate(all="ignore"):
+    def _tuned_host(self, replay: Replay | None) -> Iterator[None]:
+        blas = host.blas_threads(self._crew.blas_threads)
+        with host.retained_memory(), blas, np.errstate(all="ignore"):
             try:
                 yield
             finally:
                 self._crew.dismiss()
+                if replay:
+                    replay.forget()
 
     def passes(self) -> dict[Location, list[Array]]:
         """Through the regions of the loops and branches, in the last execution."""

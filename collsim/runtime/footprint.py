@@ -71,6 +71,9 @@ class _Walk:
                 self.counted_loop(op, deaths[op])
             else:
                 self.rows.update(dict.fromkeys(op.results, self.result_rows(op)))
+                for result, needed in zip(op.results, op.attrs.get("needs", ()), strict=False):
+                    maps = tuple(self.rows[op.operands[number]] for number in needed)
+                    self.rows[result] = join(maps, self.count)[0]
                 self.allocate(op, deaths[op])
             if self.live > self.peak:
                 self.peak, self.peak_at = self.live, op

@@ -62,6 +62,7 @@ class Machine:
         self.limit = limit
         self._entered_at: dict[int, float] = {}  # by the loop's body
         self._laps: dict[int, int] = {}  # likewise, of all cohorts since one entered it
+        self._hot_laps: dict[int, int] = {}
         self._identities: dict[Op, Buffer] = {}
         own = party.placement.block(party.rank)
         self.passes = Counts(len(plan.flops), own)
@@ -78,14 +79,15 @@ class Machine:
     def advance(self, cohort: Cohort) -> list[Cohort] | None:
         """Returns the parts if the cohort splits, and None if it has looped for long enough that
         others should have a turn. Otherwise, it has stopped at a block's exit."""
-        slots, count = cohort.slots, len(cohort.devices)
-        replay, self._replay = self._replay, None
+        slots, is_at_exit = cohort.slots, self._replay is not None
+        if self._replay:
+            replay, self._replay = self._replay, None
+            replay.run(self, cohort)
         while True:
-            if replay:
-                replay.run(self, cohort)
-                block, replay = self.blocks[cohort.block], None
-            else:
-                self._run_steps(block := self.blocks[cohort.block], cohort, count)
+            block = self.blocks[cohort.block]
+            if not is_at_exit:
+                self._run_steps(block, cohort)
+            is_at_exit = False
             exit_ = block.exit
             if isinstance(exit_, Finish):
                 return []
@@ -95,7 +97,7 @@ class Machine:
                     self.iterations += 1
                     if self.tick_if_due(cohort) and not self.in_step:
                         return None
-                    replay = self._replay_if_hot(span)
+                    is_at_exit = self._replay_if_hot(span, cohort)
             elif type(exit_) is Meet and self.in_step:
                 self.meet_in_step(cohort, exit_)
             elif isinstance(exit_, Branch):
@@ -123,8 +125,8 @@ class Machine:
         assert isinstance(finish, Finish)
         return [cohort.slots[slot] for slot in finish.results]
 
-    def _run_steps(self, block: Block, cohort: Cohort, count: int) -> None:
-        slots = cohort.slots
+    def _run_steps(self, block: Block, cohort: Cohort) -> None:
+        slots, count = cohort.slots, len(cohort.devices)
         self.count(block, cohort)
         for kernel, operands, results, dead, op in block.steps:
             try:
@@ -146,12 +148,22 @@ class Machine:
             self._entered_at[block.enters] = time.monotonic()
             self._laps[block.enters] = 0
 
-    def _replay_if_hot(self, loop: range) -> Replay | None:
-        """A loop whose replay has been given up is tried again ever more seldom."""
+    def _replay_if_hot(self, loop: range, cohort: Cohort) -> bool:
+        """If so, the cohort has run on to some block's exit. A loop that does not repay its
+        recording, as it soon ends or is given up, must run longer before the next."""
         blocks, (_, body) = self.blocks, self.blocks[loop.start].loops[-1]
         laps = self._laps[body] = self._laps[body] + 1
-        is_due = laps >= HOT_LAPS and not laps & laps - 1 and self.in_step
-        return Replay(loop) if is_due and all(can_replay(blocks[at]) for at in loop) else None
+        if laps < self._hot_laps.get(body, HOT_LAPS) or not self.in_step:
+            return False
+        self._hot_laps[body] = 2 * laps
+        if not all(can_replay(blocks[at]) for at in loop):
+            return False
+        replay, before = Replay(loop), self.iterations
+        replay.run(self, cohort)
+        replay.forget()
+        if self.iterations - before > 2 * HOT_LAPS and not replay.is_given_up:
+            del self._hot_laps[body]
+        return True
 
     def meet_in_step(self, cohort: Cohort, meet: Meet) -> None:
         operands = [cohort.slots[slot] for slot in meet.operands]

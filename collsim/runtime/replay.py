@@ -18,7 +18,7 @@ from collsim.kernels.buffer import Buffer
 from collsim.kernels.work import Action, Recordable
 from collsim.runtime.cohorts import Cohort
 from collsim.runtime.failures import placed
-from collsim.runtime.plan import Block, Branch, Finish, Identify, Jump, Meet, Post, Slots, Wait
+from collsim.runtime.plan import Block, Branch, Finish, Identify, Jump, Meet, Slots, Wait
 from collsim.runtime.pool import Pool, Site
 from collsim.runtime.tape import Tape, TapedWire
 
@@ -35,7 +35,7 @@ _MOST_STRETCHES_FROM_A_BLOCK = 32
 def can_replay(block: Block) -> bool:
     exit_ = block.exit
     if isinstance(exit_, Meet):
-        is_plain = not isinstance(exit_, Post) and exit_.collective.is_recordable
+        is_plain = exit_.collective.is_recordable
     elif isinstance(exit_, Wait):
         is_plain = not exit_.is_for_transfer
     else:
@@ -90,7 +90,8 @@ class Replay:
                 break
         cohort.block, cohort.slots[:] = stretch.end, stretch.slots
         if self.is_given_up:
-            self._first = None
+            self.forget()
+        del self.machine, self.cohort
 
     def _repeat(self, stretch: _Stretch) -> None:
         try:
@@ -208,12 +209,18 @@ class Replay:
     def _give_up(self, tape: Tape) -> None:
         """Let go of the memory at once, since the rest of this block may need it."""
         self.is_given_up = True
+        self.forget()
+        tape.actions.clear()
+
+    def forget(self) -> None:
+        """Its actions refer back to it, so its memory would otherwise wait for the collector."""
         for stretch in filter(None, (self._first, *self._stretches.values())):
             for held in (stretch.actions, stretch.slots, stretch.following):
                 held.clear()
         self._stretches.clear()
         self._pool.clear()
-        tape.actions.clear()
+        self._first = None
+        self._kept = ()
 
     def _count(self, block: Block) -> None:
         self.machine.count(block, self.cohort)

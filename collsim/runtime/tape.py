@@ -15,8 +15,6 @@ from collsim.runtime.pool import Pool
 class Tape(Work):
     """A callable with a method `bound` is asked for an action that has its arguments worked in."""
 
-    is_recorded = True
-
     def __init__(self, pool: Pool) -> None:
         self.empty, self.do = pool.empty, self._do
         self.actions: list[Action] = []

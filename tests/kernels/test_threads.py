@@ -64,3 +64,28 @@ def test_the_variable_that_limits_blas_limits_the_threads(stated, threads, monke
     monkeypatch.delenv("MKL_NUM_THREADS", raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", stated)
     assert host.thread_count(6.5) == threads
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_a_product_has_the_same_bits_wherever_it_stands(devices, monkeypatch):
+    """Before and after threads are first woken, and for one row or many."""
+    monkeypatch.setattr(host, "thread_count", lambda cores: 2)
+    dot = "f32[151,127] dot({}, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}"
+    program = collsim.parse(f"""HloModule m, replica_count={devices}
+ENTRY main {{
+  x = f32[151,733] parameter(0)
+  y = f32[151,733] parameter(1)
+  w = f32[733,127] parameter(2)
+  large = f32[1000000] parameter(3)
+  first = {dot.format("x")}
+  between = f32[1000000] exponential(large)
+  second = {dot.format("y")}
+  ROOT all = (f32[151,127], f32[1000000], f32[151,127]) tuple(first, between, second)
+}}""")
+    rng = np.random.default_rng(0)
+    y, w = rng.random((devices, 151, 733), "f4"), rng.random((1, 733, 127), "f4")
+    inputs = [y[:1].repeat(devices, 0), y, w.repeat(devices, 0), np.ones((devices, 10**6), "f4")]
+
+    first, _, second = collsim.run(program, inputs, engine="jit").outputs
+
+    assert first[0].tobytes() == second[0].tobytes()

@@ -10,6 +10,7 @@ import collsim
 from collsim import lower
 from collsim.errors import SourceFile
 from collsim.lower import nest
+from collsim.runtime import Executable
 from collsim.text import hlo
 
 SIDE = 64
@@ -92,6 +93,26 @@ def test_a_result_is_not_tied_to_a_large_operand_that_it_does_not_need():
     found = kernels(rounds(SQUARE, "not", "a9, late"))
     assert all(len(op.results) == 1 for op in found if len(op.operands) > 2)
     assert len(found) <= 3
+
+
+def test_a_result_stays_shared_when_another_needs_the_devices_own_number(monkeypatch):
+    own = f"id = u32[] replica-id()\nme = {SQUARE} broadcast(id), dimensions={{}}\n"
+    text = rounds(SQUARE, "not", "a9, mine").replace(
+        "late =", f"{own}mine = {SQUARE} add(b9, me)\nlate ="
+    )
+    assert [len(op.results) for op in kernels(text)] == [2]
+    a, b, _ = inputs = np.random.default_rng(0).integers(99, size=(3, 1, SIDE, SIDE), dtype="u4")
+    for _ in range(9):
+        a, b = a + b, ~b - (a + b)
+    run, stored = Executable.run, []
+    monkeypatch.setattr(
+        Executable, "run", lambda *xs, **kw: stored.append(run(*xs, **kw)) or stored[0]
+    )
+
+    got = collsim.run(collsim.parse(text), list(inputs.repeat(5, 1)), replicas=5).outputs
+
+    np.testing.assert_array_equal(got, [a.repeat(5, 0), b + np.arange(5)[:, None, None]])
+    assert [len(output.data) for output in stored[0].outputs] == [1, 5]
 
 
 def test_watching_a_value_inside_a_chain_changes_no_bit():

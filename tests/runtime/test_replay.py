@@ -1,5 +1,6 @@
 """Blocks that are recorded and repeated give what they give when run afresh."""
 
+import gc
 import random
 import tracemalloc
 
@@ -197,6 +198,40 @@ def test_a_loop_of_large_values_keeps_little_more_memory_than_it_needs(monkeypat
     monkeypatch.setattr(machine, "HOT_LAPS", 1000)
 
     assert recorded < peak() + 2 * DEVICES * 400_000
+
+
+def nested(outer_trips, inner_trips, row):
+    """An outfeed keeps the outer loop from being replayed."""
+    state = f"(s32[], {row})"
+    inner = loop("inner", [row], [f"twice = {row} add(c0, c0)"], ["twice"], inner_trips)
+    lines = [
+        f"zero = s32[] constant(0)\n start = {state} tuple(zero, c0)",
+        f"end = {state} while(start), condition=inner_more, body=inner",
+        f"last = {row} get-tuple-element(end), index=1",
+        "t = token[] after-all()\n fed = token[] outfeed(i, t), outfeed_shape=s32[]",
+    ]
+    outer = loop("outer", [row], lines, ["last"], outer_trips)
+    return module(inner + outer, "outer", [row], ["p0"], devices=1)
+
+
+def test_a_loop_that_has_ended_lets_go_of_its_memory_at_once():
+    program = nested(30, 60, "u32[100000]")
+    collsim.run(program, engine="reference")
+    gc.disable()
+    tracemalloc.start()
+    try:
+        collsim.run(program, engine="reference")
+        assert tracemalloc.get_traced_memory()[1] < 15 * 400_000
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+
+
+def test_a_loop_that_ends_soon_after_it_is_recorded_is_not_recorded_again(monkeypatch):
+    run, runs = replay.Replay.run, []
+    monkeypatch.setattr(replay.Replay, "run", lambda *given: runs.append(run(*given)))
+    collsim.run(nested(9, machine.HOT_LAPS + 2, ROW))
+    assert len(runs) == 1
 
 
 def test_a_plug_in_may_keep_what_it_is_given():

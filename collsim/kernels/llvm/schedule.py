@@ -14,7 +14,7 @@ from collsim.kernels.llvm.scalars import is_lane_by_lane
 from collsim.lower.body import regroupable_combiners
 from collsim.lower.nest import Access, Nest
 
-ANY_STRIDE = 3
+ANY_STRIDE = 1 << 62
 TILE = 16
 _FEWEST_TILED = 1 << 12  # points; tiles make a kernel slower to compile
 _SHUFFLED = (-1, 2)  # strides of the vector loop that whole loads can serve
