@@ -11,7 +11,6 @@ from collsim.collectives.base import Collective, around
 from collsim.collectives.batches import Batch, Batches, plan_batches
 from collsim.collectives.devices import Groups, Party
 from collsim.collectives.folding import fold, freedom_of, reads_bits, settle_nans
-from collsim.collectives.halves import Halves
 from collsim.collectives.movement import gather_rows
 from collsim.collectives.routes import LARGE_CELL
 from collsim.collectives.wire import Reducer, Wire
@@ -83,9 +82,8 @@ class AllReduce(_Reduction):
     def run(
         self, operands: Sequence[Buffer], peers: Groups, party: Party, wire: Wire
     ) -> Sequence[Buffer]:
-        reduced, across = [], Halves(wire, party.rank, self.between_ranks)
+        reduced, unsettled = [], []
         packs: dict[tuple[int, ...], list[Array]] = {}
-        unsettled = []
         ways = zip(operands, self.is_packed, self.settles_nans, strict=True)
         for operand, is_packed, settles_nans in ways:
             operand = self._flattened(operand, wire.work)
@@ -101,16 +99,12 @@ class AllReduce(_Reduction):
                 if batch.ranks and is_packed:
                     packs.setdefault(batch.ranks, []).append(out.reshape(-1))
                 elif batch.ranks:
-                    across.all_reduce(batch.ranks, source, out)
-                if (
-                    settles_nans
-                    and batch.ranks
-                    and (is_packed or not across.suits(batch.ranks, out))
-                ):
+                    wire.circle(batch.ranks).all_reduce(source, out, self.between_ranks)
+                if settles_nans and batch.ranks:
                     unsettled.append(out)
         if packs:
             self._reduce_packs(packs, wire)
-        across.finish()
+        wire.wait()
         for out in unsettled:
             wire.work.do(settle_nans, out)
         return self._results(reduced, wire.work)
@@ -131,7 +125,7 @@ class ReduceScatter(_Reduction):
     def run(
         self, operands: Sequence[Buffer], peers: Groups, party: Party, wire: Wire
     ) -> Sequence[Buffer]:
-        reduced, across = [], Halves(wire, party.rank, self.reducer)
+        reduced = []
         for operand, type_ in zip(operands, self.result_types, strict=True):
             operand = self._flattened(operand, wire.work)
             plan = plan_batches(peers, party, operand.map, self.freedom, True)
@@ -139,8 +133,8 @@ class ReduceScatter(_Reduction):
             data = wire.work.empty((plan.rows, type_.size), self.dtype)
             reduced.append((data, plan))
             for batch in plan.batches if data.size else ():
-                self._scatter(batch, operand, block, data[batch.place], party, across)
-        across.finish()
+                self._scatter(batch, operand, block, data[batch.place], party, wire)
+        wire.wait()
         return self._results(reduced, wire.work)
 
     def _scatter(
@@ -150,9 +144,9 @@ class ReduceScatter(_Reduction):
         block: tuple[int, int],
         out: Array,
         party: Party,
-        across: Halves,
+        wire: Wire,
     ) -> None:
-        (outer, inner), wire = block, across.wire
+        outer, inner = block
         if outer == 1 and not batch.ranks:  # the blocks of a row already lie one after another
             self._fold(batch, operand, out.reshape(batch.rows, -1), party, wire)
             return
@@ -168,4 +162,5 @@ class ReduceScatter(_Reduction):
         if not batch.is_dealt_in_order:
             cells = wire.work.selected(cells, (batch.dealt.rows, batch.dealt.columns))
         counts = [share * outer * inner for share in batch.shares]
-        across.reduce_scatter(batch.ranks, wire.work.contiguous(cells), out, counts)
+        circle = wire.circle(batch.ranks)
+        circle.reduce_scatter(wire.work.contiguous(cells), out, counts, self.reducer)

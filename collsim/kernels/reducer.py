@@ -41,6 +41,7 @@ class Reducer:
         self.known = known_reducer(region)
         self.body = body_of(scalarise(region, {stated: self.dtype}))
         self.key: Hashable = (self.dtype, _canonical(self.body))
+        self._kernels: dict[int, list[NativeNest]] = {}  # by the number of elements
 
     @cached_property
     def commutes(self) -> bool:
@@ -75,6 +76,7 @@ class Reducer:
             for value in self.body.results
         )
         settled.key, settled.commutes = (self.key, "one NaN"), self.commutes
+        settled._kernels = {}
         return settled
 
     def combine(self, left: Array, right: Array, out: Array, work: Work = AT_ONCE) -> None:
@@ -111,7 +113,9 @@ class Reducer:
 
     def combine_native(self, left: Array, right: Array, out: Array, work: Work = AT_ONCE) -> None:
         arrays, tables = [x.reshape(1, -1) for x in (left, right, out)], [uniform(1)] * 3
-        for kernel in _compiled(self.body, self.dtype, out.size):
+        if out.size not in self._kernels:  # MPI calls this often, and a body is slow to hash
+            self._kernels[out.size] = _compiled(self.body, self.dtype, out.size)
+        for kernel in self._kernels[out.size]:
             work.do(kernel, arrays, tables, 1)
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from operator import mul
 
-from collsim.dialects import probe, scf
+from collsim.dialects import mhlo, probe, scf
 from collsim.errors import Location
 from collsim.ir import Builder, Op, Region, Value
 from collsim.lower import nest
@@ -27,6 +27,7 @@ _MOST_NODES = 160
 _FEWEST_POINTS = 1 << 12  # below it, a merged kernel saves less than it costs to compile
 
 Extents = tuple[int, ...]
+_Users = dict[Value, set[Op | None]]  # None stands for the end of the region
 
 
 def merge_chains(region: Region) -> Region:
@@ -47,8 +48,13 @@ def merge_chains(region: Region) -> Region:
     for value in region.results:
         users[value].add(None)
 
+    own = set[Value]()  # known to differ between devices
+    for op in program:
+        if op.definition in (mhlo.replica_id, mhlo.partition_id) or not own.isdisjoint(op.inputs()):
+            own.update(op.results)
+
     standing: dict[Op, Op | None] = {}
-    for chain in _mergeable(program, users):
+    for chain in _mergeable(program, users, own):
         results = _results(chain, users)
         merged, operands = _merged(chain, results)
         if any(value in probed for op in chain for value in op.results):
@@ -61,10 +67,10 @@ def merge_chains(region: Region) -> Region:
     return region
 
 
-def _mergeable(ops: Sequence[Op], users: dict[Value, set[Op | None]]) -> Iterator[list[Op]]:
+def _mergeable(ops: Sequence[Op], users: _Users, own: set[Value]) -> Iterator[list[Op]]:
     for chain in _chains(ops):
         while len(chain) > 1:
-            end = next(n for n in range(len(chain), 0, -1) if _keeps_sharing(chain[:n], users))
+            end = next(n for n in range(len(chain), 0, -1) if _keeps_sharing(chain[:n], users, own))
             if end > 1:
                 yield chain[:end]
             chain = chain[end:]
@@ -155,11 +161,11 @@ def _stores(op: Op, extents: Extents) -> list[_Place]:
     return [places[store] for store in _nest_of(op).stores]
 
 
-def _results(chain: Sequence[Op], users: dict[Value, set[Op | None]]) -> list[Value]:
+def _results(chain: Sequence[Op], users: _Users) -> list[Value]:
     return [value for op in chain for value in op.results if not users[value].issubset(chain)]
 
 
-def _keeps_sharing(chain: Sequence[Op], users: dict[Value, set[Op | None]]) -> bool:
+def _keeps_sharing(chain: Sequence[Op], users: _Users, own: set[Value]) -> bool:
     """A kernel runs once for the devices that share all of its operands. So its results must come
     from the same large ones, or what many devices share would be computed for each."""
     if len(chain) == 1:
@@ -169,7 +175,8 @@ def _keeps_sharing(chain: Sequence[Op], users: dict[Value, set[Op | None]]) -> b
         large = (origins.get(x, (x,) if size_of(x) >= points else ()) for x in op.operands)
         origins.update(dict.fromkeys(op.results, frozenset().union(*large)))
     results = _results(chain, users)
-    return len({origins[value] for value in results}) == 1 and len(results) < len(origins)
+    kinds = {(origins[value], value in own) for value in results}
+    return len(kinds) == 1 and len(results) < len(origins)
 
 
 def _merged(chain: Sequence[Op], results: Sequence[Value]) -> tuple[Nest, list[Value]]:

@@ -29,6 +29,7 @@ from collsim.runtime.feeds import Feeds, Queues
 from collsim.runtime.instrument import Instrument, instrument_collective, instrumented_kernels
 from collsim.runtime.machine import Machine
 from collsim.runtime.overtime import TimeLimit
+from collsim.runtime.pages import Pages
 from collsim.runtime.plan import make_plan
 from collsim.runtime.rendezvous import Rendezvous
 from collsim.runtime.replay import Replay, can_replay
@@ -37,6 +38,8 @@ from collsim.runtime.scheduler import Places, Scheduler
 from collsim.runtime.tally import control_passes, ragged_sizes, summarise
 from collsim.runtime.uniformity import divergent_ops
 from collsim.runtime.world import World
+
+_MOST_COPIED_BYTES = 32 << 20
 
 
 class Executable:
@@ -100,6 +103,8 @@ class Executable:
         places, rendezvous = Places(self._plan), Rendezvous(self._plan, self.grid.size)
         limit = TimeLimit(self.max_seconds) if self.max_seconds else None
         is_worth_replay = self.repeat > 2 and self._is_plain
+        if is_worth_replay and world.link:
+            inputs = self._ready_to_send(inputs)
         replay = Replay(range(len(self._plan.blocks)), inputs) if is_worth_replay else None
         with self._tuned_host(replay):
             for step in range(self.repeat):
@@ -125,6 +130,21 @@ class Executable:
             totals = summarise(self._plan, machine.passes, world)
             ragged = ragged_sizes(self._plan, world)
             return Execution(outcome, seconds, *totals, ragged, *machine.queues.collect(world))
+
+    def _ready_to_send(self, inputs: Sequence[Buffer]) -> list[Buffer]:
+        """Some of those that collectives take as they are, such as weights, go to huge pages."""
+        sent = {slot for meet in self._plan.meetings.values() for slot in meet.operands}
+        ready, pages, room = list(inputs), Pages(), _MOST_COPIED_BYTES
+        for slot, given in enumerate(inputs):
+            if (
+                slot in sent
+                and pages.helps(size := given.data.nbytes)
+                and (room := room - size) > 0
+            ):
+                data = pages.take(size).view(given.data.dtype).reshape(given.data.shape)
+                data[...] = given.data
+                ready[slot] = Buffer(data, given.map)
+        return ready
 
     @contextmanager
     def _tuned_host(self, replay: Replay | None) -> Iterator[None]:

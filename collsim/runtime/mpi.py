@@ -153,6 +153,7 @@ class Link:
         # Of each rank: the length of its failure, whether it raised an alarm, and had traffic.
         self._state = arrays.array("q", [0] * 3)
         self._states = self._state * self.size
+        self._meeting_ends = [(MPI.buffer(end), MPI.BYTE) for end in (self._state, self._states)]
         self._requests: list[MPI.Request] = []
         self._held: list[object] = []
         self._heard: dict[int, int] = {}  # the depth at which each rank failed
@@ -256,9 +257,8 @@ class Link:
             if any(self._states[::3]):
                 return self._conclude(failure, alarming=False)
         own = self._state
-        self._has_traffic |= bool(self._requests)
-        own[0], own[1], own[2] = len(failure), alarming, self._has_traffic
-        self._meeting = self._control.Iallgather(own, self._states)
+        own[0], own[1], own[2] = len(failure), alarming, self._has_traffic or bool(self._requests)
+        self._meeting = self._control.Iallgather(*self._meeting_ends)
         self._finish([*requests, self._meeting], idle)
         self._meeting, self._has_traffic = None, False
         return self._conclude(failure, alarming) if any(self._states[::3]) else None

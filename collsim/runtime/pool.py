@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from collsim.ir import Array
-
-_ALIGNMENT = 64
+from collsim.runtime.pages import Pages
 
 
 class Site(NamedTuple):
@@ -40,6 +39,7 @@ class Pool:
         self._pieces: dict[int, _Piece] = {}  # by the id of their memory
         self._free: defaultdict[int, list[_Piece]] = defaultdict(list)  # by size
         self._reserved: dict[Site, list[_Piece]] = {}
+        self._pages = Pages()
         self._fresh: list[_Piece] = []
         self._total = self._used = self._peak = 0
 
@@ -51,6 +51,7 @@ class Pool:
     def clear(self) -> None:
         for pieces in (self._pieces, self._free, self._reserved, self._fresh):
             pieces.clear()
+        self._pages = Pages()
 
     def restart(self, live: Iterable[Array]) -> None:
         """From now on, only these arrays are in use."""
@@ -77,7 +78,7 @@ class Pool:
         piece.site = site
         self._use(piece)
         self._fresh.append(piece)
-        return np.ndarray(shape, dtype, piece.memory, -piece.memory.ctypes.data % _ALIGNMENT)
+        return np.ndarray(shape, dtype, piece.memory)
 
     def end_step(self) -> None:
         while self._fresh:
@@ -99,7 +100,7 @@ class Pool:
                 piece.is_reserved = True
 
     def _new(self, size: int, site: Site) -> _Piece:
-        return self._add(_Piece(np.empty(size + _ALIGNMENT, np.uint8), size, site))
+        return self._add(_Piece(self._pages.take(size), size, site))
 
     def _add(self, piece: _Piece) -> _Piece:
         self._pieces[id(piece.memory)] = piece

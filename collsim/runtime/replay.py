@@ -181,7 +181,9 @@ class Replay:
             values = machine.communicate(
                 exit_, operands, exit_.collective.peers, machine.party, wire
             )
-            tape.do(self._tick, following, 0)
+            after = machine.blocks[following]
+            if after.steps or not isinstance(after.exit, Finish):
+                tape.do(self._tick, following, 0)
             self._end_step(exit_.results, values, exit_.dead, tape)
         ops += [op] * (len(tape.actions) - len(ops))
         cohort.block = following

@@ -10,7 +10,9 @@ from mpi4py import MPI
 import collsim
 
 COMM, RANKS = MPI.COMM_WORLD, MPI.COMM_WORLD.size
-ROUNDS, STEPS, WARM_UP, ITERATIONS = 7, 9, 2, 2000
+ROUNDS, ITERATIONS = 7, 2000
+# Each run of collsim has fresh buffers, which take some ten steps to settle in the caches.
+LONG, SHORT = (60, 20), (9, 2)  # steps, and how many of them warm up
 HEADER = f"""HloModule benchmark, replica_count={RANKS}
 plus {{
   a = f32[] parameter(0)
@@ -62,16 +64,16 @@ COLLECTIVES = {
 }
 
 
-def by_turns(text, bare):
+def by_turns(text, bare, steps, warm_up):
     program, ours, theirs = collsim.parse(HEADER + text), [], []
     for _ in range(ROUNDS):
-        ours += collsim.run(program, repeat=STEPS).step_seconds[WARM_UP:]
-        for step in range(STEPS):
+        ours += collsim.run(program, repeat=steps).step_seconds[warm_up:]
+        for step in range(steps):
             COMM.Barrier()
             began = time.perf_counter()
             bare()
             COMM.Barrier()
-            theirs += [time.perf_counter() - began] * (step >= WARM_UP)
+            theirs += [time.perf_counter() - began] * (step >= warm_up)
     return statistics.median(ours), statistics.median(theirs)
 
 
@@ -82,7 +84,7 @@ def one_call(name, mebibytes):
     text = (
         f"ENTRY main {{\n x = f32[{given}] parameter(0)\n ROOT y = f32[{taken}] {instruction}\n}}"
     )
-    return by_turns(text, lambda: call(operand, result))
+    return by_turns(text, lambda: call(operand, result), *(SHORT if mebibytes == 64 else LONG))
 
 
 def small_calls():
@@ -92,7 +94,7 @@ def small_calls():
         for _ in range(ITERATIONS):
             COMM.Allreduce(operand, result)
 
-    return [each / ITERATIONS for each in by_turns(LOOP, loop)]
+    return [each / ITERATIONS for each in by_turns(LOOP, loop, *SHORT)]
 
 
 rows = [[name, size, *one_call(name, size)] for name in COLLECTIVES for size in (1, 8, 64)]

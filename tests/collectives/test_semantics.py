@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
-from collsim.collectives import catalog, halves, routes
+from collsim.collectives import catalog, routes
 from collsim.collectives.devices import Party
 from collsim.collectives.wire import NoWire
 from collsim.dialects import mhlo
@@ -344,15 +344,6 @@ def test_an_error_inside_the_reducer_is_raised_on_every_rank(world):
     ones, reducer = np.ones(2, np.float32), Reducer(failing, dtypes.F32, "maximum", commutes=True)
     with pytest.raises(InputError, match="cannot combine"):
         case.check(mhlo.all_reduce, {}, [ones], [ones], reducer)
-
-
-@pytest.mark.mpi
-@pytest.mark.parametrize("least", [1, 200])
-def test_two_ranks_that_each_combine_their_own_share(world, monkeypatch, least):
-    monkeypatch.setattr(halves, "_LEAST_BYTES", least)
-    for reducer in REDUCERS[:5]:
-        test_all_reduce_folds_in_group_order(world, reducer)
-        test_reduce_scatter_deals_blocks_in_group_order(world, reducer)
 
 
 @pytest.mark.mpi

@@ -95,11 +95,18 @@ def test_a_result_is_not_tied_to_a_large_operand_that_it_does_not_need():
     assert len(found) <= 3
 
 
-def test_a_result_stays_shared_when_another_needs_the_devices_own_number(monkeypatch):
-    own = f"id = u32[] replica-id()\nme = {SQUARE} broadcast(id), dimensions={{}}\n"
-    text = rounds(SQUARE, "not", "a9, mine").replace(
-        "late =", f"{own}mine = {SQUARE} add(b9, me)\nlate ="
-    )
+def with_scalar(source):
+    own = f"id = u32[] {source}\nme = {SQUARE} broadcast(id), dimensions={{}}\n"
+    own += f"mine = {SQUARE} add(b9, me)\n"
+    return rounds(SQUARE, "not", "a9, mine").replace("late =", f"{own}late =")
+
+
+def test_a_result_is_not_tied_to_the_devices_own_number():
+    assert len(kernels(with_scalar("replica-id()"))) > 1
+
+
+def test_a_result_stays_shared_when_another_needs_a_scalar_that_differs(monkeypatch):
+    text = with_scalar("parameter(3)")
     assert [len(op.results) for op in kernels(text)] == [2]
     a, b, _ = inputs = np.random.default_rng(0).integers(99, size=(3, 1, SIDE, SIDE), dtype="u4")
     for _ in range(9):
@@ -109,7 +116,8 @@ def test_a_result_stays_shared_when_another_needs_the_devices_own_number(monkeyp
         Executable, "run", lambda *xs, **kw: stored.append(run(*xs, **kw)) or stored[0]
     )
 
-    got = collsim.run(collsim.parse(text), list(inputs.repeat(5, 1)), replicas=5).outputs
+    given = [*inputs.repeat(5, 1), np.arange(5, dtype="u4")]
+    got = collsim.run(collsim.parse(text), given, replicas=5).outputs
 
     np.testing.assert_array_equal(got, [a.repeat(5, 0), b + np.arange(5)[:, None, None]])
     assert [len(output.data) for output in stored[0].outputs] == [1, 5]

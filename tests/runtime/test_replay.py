@@ -10,6 +10,7 @@ from runtime.programs import hlo_text, model, random_program
 
 import collsim
 from collsim.runtime import machine, replay
+from collsim.runtime.pages import Pages
 
 DEVICES, WIDTH = 4, 6
 ROW = f"u32[{WIDTH}]"
@@ -185,7 +186,13 @@ def test_a_loop_is_recorded_a_few_times_and_counted_every_time(repeat, monkeypat
     assert result.collective_bytes_per_device == 500 * WIDTH * 4
 
 
-def test_a_loop_of_large_values_keeps_little_more_memory_than_it_needs(monkeypatch):
+@pytest.fixture
+def no_slabs(monkeypatch):
+    """Tracing would count the part of a slab that is never touched."""
+    monkeypatch.setattr(Pages, "helps", staticmethod(lambda size: False))
+
+
+def test_a_loop_of_large_values_keeps_little_more_memory_than_it_needs(monkeypatch, no_slabs):
     def peak():
         tracemalloc.start()
         collsim.run(summing(20, "u32[100000]"), engine="reference")
@@ -214,7 +221,7 @@ def nested(outer_trips, inner_trips, row):
     return module(inner + outer, "outer", [row], ["p0"], devices=1)
 
 
-def test_a_loop_that_has_ended_lets_go_of_its_memory_at_once():
+def test_a_loop_that_has_ended_lets_go_of_its_memory_at_once(no_slabs):
     program = nested(30, 60, "u32[100000]")
     collsim.run(program, engine="reference")
     gc.disable()
@@ -232,6 +239,28 @@ def test_a_loop_that_ends_soon_after_it_is_recorded_is_not_recorded_again(monkey
     monkeypatch.setattr(replay.Replay, "run", lambda *given: runs.append(run(*given)))
     collsim.run(nested(9, machine.HOT_LAPS + 2, ROW))
     assert len(runs) == 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_pages_are_aligned_and_apart(seed):
+    pages, sizes = Pages(), (2 ** np.random.default_rng(seed).uniform(0, 22.5, 60)).astype(int) - 1
+    taken = [pages.take(size) for size in sizes.tolist()]
+    for number, piece in enumerate(taken):
+        piece[...] = number
+    for number, (piece, size) in enumerate(zip(taken, sizes, strict=True)):
+        assert len(piece) == size and (piece == number).all()
+        assert not size or piece.ctypes.data % 64 == 0
+
+
+def test_a_large_input_that_is_sent_as_it_is(ranks):
+    row = "u32[30000]"
+    x = np.random.default_rng(0).integers(99, size=(DEVICES, 30000), dtype="u4")
+    program = collsim.parse(
+        f"HloModule m, replica_count={DEVICES}\n{PLUS}\nENTRY main {{\n x = {row} parameter(0)\n"
+        f"y = {row} all-reduce(x), replica_groups={{}}, to_apply=plus\n"
+        f"ROOT both = ({row}, {row}) tuple(x, y)\n}}"
+    )
+    check(ranks, program, [x], [np.tile(x.sum(0), (DEVICES, 1))], repeat=3)
 
 
 def test_a_plug_in_may_keep_what_it_is_given():
