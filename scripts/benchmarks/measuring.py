@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
-REPEAT, WARM_UP, ROUNDS = 8, 3, 5
+REPEAT, WARM_UP, ROUNDS = 8, 3, 3
 ROW = "| {:<52} | {:>10} | {:>10} | {:>7} | {:>8} | {:<3} |"
 HEADING = ROW.format("Work", "collsim", "Peer", "Ratio", "Target", "Met")
 RULE = ROW.format("---", "---:", "---:", "---:", "---:", "---")
@@ -36,7 +36,7 @@ class Process(NamedTuple):
         return statistics.median(self.result["step_seconds"][WARM_UP:])
 
 
-def process(command: Sequence[object], cores: Sequence[int] = (), **variables: str) -> Process:
+def process(command: Sequence[object], **variables: str) -> Process:
     words = [str(word) for word in command]
     path = os.pathsep.join([str(ROOT / ".venv" / "bin"), os.environ.get("PATH", os.defpath)])
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
@@ -47,7 +47,6 @@ def process(command: Sequence[object], cores: Sequence[int] = (), **variables: s
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=errors,
-            preexec_fn=(lambda: os.sched_setaffinity(0, cores)) if cores else None,
         )
         _, status, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - began
@@ -79,12 +78,12 @@ def megabytes(value: float) -> str:
     return f"{value / 1e6:,.0f} MB"
 
 
-def row(work: str, ours: float, peer: float, most: float, spelled: Any = seconds) -> float:
-    """Print a row whose ratio should be at most `most`, and return the ratio."""
+def row(work: str, ours: float, peer: float, most: float | None, spelled: Any = seconds) -> None:
+    """Print a row whose ratio should be at most `most`, if it has a target."""
     ratio = ours / peer
-    cells = spelled(ours), spelled(peer), f"{ratio:.2f}", f"≤ {most:.3g}"
-    print(ROW.format(work, *cells, "yes" if ratio <= most else "no"), flush=True)
-    return ratio
+    cells = spelled(ours), spelled(peer), f"{ratio:.2f}"
+    verdict = (f"≤ {most:.3g}", "yes" if ratio <= most else "no") if most else ("", "")
+    print(ROW.format(work, *cells, *verdict), flush=True)
 
 
 def limit(work: str, value: float, most: float, spelled: Any = seconds) -> None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from one_device import run
+from one_device import run, shape
 from scipy.special import erf
 
 from collsim.ir.dtypes import BY_NAME
@@ -106,3 +106,17 @@ def test_the_size_of_a_c64_neither_overflows_nor_loses_an_infinity(engine):
     x = np.concatenate([pairs, any_floats(np.random.default_rng(0), 1 << 16)]).view(np.complex64)
 
     assert worst_ulps("abs", lambda z: np.hypot(z.real, z.imag), x, engine=engine) <= 1
+
+
+@pytest.mark.parametrize("kind", ["FFT", "IFFT", "RFFT", "IRFFT"])
+def test_a_large_fourier_transform(kind):
+    rng = np.random.default_rng(0)
+    real = rng.normal(size=(40, 48, 70))
+    x = {"RFFT": real, "IRFFT": np.fft.rfft2(real)}.get(kind, real + 1j * real[::-1])
+    expected = getattr(np.fft, f"{kind.lower()}2")(x)
+    x, expected = (a.astype("c8" if a.dtype.kind == "c" else "f4") for a in (x, expected))
+    body = f"ROOT y = {shape(expected)} fft(p0), fft_type={kind}, fft_length={{48,70}}"
+
+    got = run(body, x, engine="auto")
+
+    np.testing.assert_allclose(got, expected, atol=1e-5 * np.abs(expected).max())

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from importlib import import_module
 
 import numpy as np
 
-from collsim.ir import Array, Op
+from collsim.ir import Op
 from collsim.kernels.library.rows import Kernel
+
+# From this many elements SciPy repays its import: NumPy does a forward c64 transform in c128.
+_LEAST_FOR_SCIPY = 1 << 16
 
 
 def prepare(op: Op) -> Kernel:
-    transforms: dict[str, Callable[..., Array]] = {
-        "FFT": np.fft.fftn,
-        "IFFT": np.fft.ifftn,
-        "RFFT": np.fft.rfftn,
-        "IRFFT": np.fft.irfftn,
-    }
-    transform, lengths = transforms[op["fft_type"]], op["fft_length"]
+    library = import_module(
+        "scipy.fft" if op.result.tensor.size >= _LEAST_FOR_SCIPY else "numpy.fft"
+    )
+    transform, lengths = getattr(library, f"{op['fft_type'].lower()}n"), op["fft_length"]
     if not op.result.tensor.size:
         return lambda operand: [np.empty((len(operand), *op.result.tensor.dims))]
     wide = op.operands[0].dtype.wide.numpy
-    axes = range(-len(lengths), 0)
+    axes = tuple(range(-len(lengths), 0))
     return lambda operand: [transform(operand.astype(wide, copy=False), lengths, axes)]
