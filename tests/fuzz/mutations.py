@@ -2,6 +2,7 @@
 
 import re
 
+LONGEST = 200_000
 TOKEN = re.compile(r"[A-Za-z_][\w.\-]*|\d+|\S")
 NUMBER = re.compile(r"(?<![A-Za-z_%.\d])\d+|(?<=x)\d+")
 WORD = re.compile(r"[A-Za-z_][\w.\-]*")
@@ -68,7 +69,10 @@ def token(random, text, _):
 
 
 def repeated(random, text, _):
-    return _replaced(random, text, TOKEN, lambda old: old * random.choice((70, 1200, 20_000)))
+    def again(old):  # which may itself have been repeated
+        return old * min(random.choice((70, 1200, 20_000)), LONGEST // len(old) + 1)
+
+    return _replaced(random, text, TOKEN, again)
 
 
 def bracket(random, text, other):
@@ -122,5 +126,5 @@ def mutated_text(random, text, other):
     """Mostly one change, since several rarely leave anything that a reader accepts."""
     count = random.choice((1, 1, 1, 2, 2, 4))
     for mutation in random.choices(list(TEXT_MUTATIONS), list(TEXT_MUTATIONS.values()), k=count):
-        text = mutation(random, text, other)[:200_000]
+        text = mutation(random, text, other)[:LONGEST]
     return mutated_bytes(random, text.encode()) if random.random() < 0.05 else text.encode()
