@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import atexit
 import gc
 import os
 import sys
-from contextlib import suppress
 from typing import NoReturn
 
 import click
@@ -61,22 +59,10 @@ def main() -> NoReturn:
     if not is_lead():
         discard_output()
     show_substitutions()
-    exit_codes: list[int] = []
-    atexit.register(_skip_teardown, exit_codes)  # first, so that it runs last
     exit_code = _run_command()
     gc.freeze()  # or the interpreter would search the whole program for garbage as it ends
     # Some launchers kill every rank when one fails, which could cut off rank 0's message.
-    exit_codes.append(exit_code if is_lead() else 0)
-    sys.exit(exit_codes[0])
-
-
-def _skip_teardown(exit_codes: list[int]) -> None:
-    """Unloading modules takes a twentieth of a short run. MPI and plug-ins may depend on it."""
-    if exit_codes and "mpi4py.MPI" not in sys.modules and "--allow-plugins" not in sys.argv:
-        with suppress(OSError, ValueError):  # the usual way out reports those
-            sys.stdout.flush()
-            sys.stderr.flush()
-            os._exit(exit_codes[0])
+    sys.exit(exit_code if is_lead() else 0)
 
 
 def _complete() -> NoReturn:

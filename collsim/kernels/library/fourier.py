@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from importlib import import_module
+from types import ModuleType
 
 import numpy as np
 
@@ -14,9 +14,11 @@ _LEAST_FOR_SCIPY = 1 << 16
 
 
 def prepare(op: Op) -> Kernel:
-    library = import_module(
-        "scipy.fft" if op.result.tensor.size >= _LEAST_FOR_SCIPY else "numpy.fft"
-    )
+    library: ModuleType = np.fft
+    if op.result.tensor.size >= _LEAST_FOR_SCIPY:
+        import scipy.fft
+
+        library = scipy.fft
     transform, lengths = getattr(library, f"{op['fft_type'].lower()}n"), op["fft_length"]
     if not op.result.tensor.size:
         return lambda operand: [np.empty((len(operand), *op.result.tensor.dims))]
