@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from collsim.dialects import func, mhlo, sdy
 from collsim.dialects.shape import WITNESS
-from collsim.errors import Location
+from collsim.errors import Location, located
 from collsim.ir import (
     OPS,
     Builder,
@@ -154,7 +154,8 @@ class Printer:
                 self.line(f'"{self.dialect.prefix}.return"({names}) : ({types}) -> ()')
 
     def op(self, op: Op) -> None:
-        self.forms.get(op.definition, Printer.generic)(self, op)
+        with located(op.location):
+            self.forms.get(op.definition, Printer.generic)(self, op)
 
     def attributes(self, op: Op) -> Attributes:
         return attributes(op, self.dialect)

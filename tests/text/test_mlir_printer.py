@@ -13,6 +13,7 @@ from dialects import mhlo_cases as c
 from jax.interpreters.mlir import make_ir_context
 from jaxlib.mlir import ir as upstream
 
+import collsim
 from collsim.dialects import mhlo
 from collsim.ir import OPS, Builder, Literal, Sharding, SparseEncoding, TensorType, Trait
 from collsim.ir.dtypes import BY_NAME
@@ -159,3 +160,14 @@ def test_upstream_verifies_imported_jax_programs(function, optimised):
     parsed(text)
     assert "mhlo.tuple" not in text
     assert "tuple<" not in text
+
+
+@pytest.mark.parametrize("stage", ["mhlo", "stablehlo"])
+def test_an_op_that_cannot_be_printed_is_refused_at_its_line(stage):
+    program = collsim.parse("""HloModule m
+ENTRY main {
+  a = f32[] parameter(0)
+  ROOT r = f32[<=4,3] rng(a, a), distribution=rng_normal
+}""")
+    with pytest.raises(collsim.InputError, match=r":4:.*dynamic dimension"):
+        program.text(stage)
