@@ -39,6 +39,7 @@ class Collective(ABC, Generic[Peers]):
 
     algorithm = "mpi"
     is_recordable = False  # it touches elements only through the wire and its `work`
+    reusable: tuple[bool, ...] = ()  # what `lower.reuse` found for each operand
 
     def __init__(self, op: Op, peers: Peers, *details: Hashable) -> None:
         self.op = op
@@ -74,6 +75,16 @@ class Collective(ABC, Generic[Peers]):
 
         Every rank with a device among them makes this call, with those devices in its `party`.
         """
+
+    def run_in_step(self, operands: Sequence[Buffer], party: Party, wire: Wire) -> Sequence[Buffer]:
+        """Among all its peers at once."""
+        if any(self.reusable):
+            return self.run_reusing(operands, party, wire)
+        return self.run(operands, self.peers, party, wire)
+
+    def run_reusing(self, operands: Sequence[Buffer], party: Party, wire: Wire) -> Sequence[Buffer]:
+        """The same, with leave to write to the `reusable` operands."""
+        return self.run(operands, self.peers, party, wire)
 
 
 class MeasuredCollective(Collective[Peers]):

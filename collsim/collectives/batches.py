@@ -39,6 +39,11 @@ class Batches:
     rows: int
     result: RowMap
 
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether each row of the result is reduced over ranks from the same row of the source."""
+        return all(batch.unfolded == batch.place for batch in self.batches)
+
 
 @lru_cache(maxsize=CACHED_LAYOUTS)
 def plan_batches(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from collsim.collectives.wire import Wire
 from collsim.errors import Invalid
 from collsim.ir import Array, Op, TensorType
 from collsim.kernels.buffer import Buffer, distinct, values_in
+
+_CIRCULATED_ROW_BYTES = 128 << 10
 
 
 def _empty(rows: int, type_: TensorType, wire: Wire) -> Array:
@@ -118,21 +121,31 @@ class AllToAll(Collective[Groups]):
         return [Buffer(part.reshape(devices, *type_.dims), route.result) for part in data]
 
 
-def _fetch(operands: Iterable[Buffer], chosen: Iterable[Route], wire: Wire) -> list[Buffer]:
-    """Follow routes on which every device gets another's whole value, or zeros."""
-    delivery, results = Delivery(wire), []
-    for operand, route in zip(operands, chosen, strict=True):
-        source = _one_cell_a_row(operand.data)
-        # Small rows are copied instead, since every new row map costs later ops a new plan.
-        if source[0].nbytes >= routes.LARGE_CELL and route.in_source is not None:
-            route.send(source, True, wire)
-            results.append(Buffer(operand.data, route.in_source))
-            continue
-        data = wire.work.empty((route.rows, *operand.shape), operand.data.dtype)
-        route.start(source, _one_cell_a_row(data), delivery)
-        results.append(Buffer(data, route.result))
-    delivery.finish()
-    return results
+def _copied(operand: Buffer, route: Route, delivery: Delivery) -> Buffer:
+    """Start on a route by which every device gets another's whole value, or zeros."""
+    data = delivery.wire.work.empty((route.rows, *operand.shape), operand.data.dtype)
+    route.start(_one_cell_a_row(operand.data), _one_cell_a_row(data), delivery)
+    return Buffer(data, route.result)
+
+
+def _fetched(operand: Buffer, route: Route, delivery: Delivery) -> Buffer:
+    # Small rows are copied, since every new row map costs later ops a new plan.
+    if operand.data[:1].nbytes < routes.LARGE_CELL or route.in_source is None:
+        return _copied(operand, route, delivery)
+    route.send(_one_cell_a_row(operand.data), True, delivery.wire)
+    return Buffer(operand.data, route.in_source)
+
+
+def _circulated(operand: Buffer, route: Route, delivery: Delivery) -> Buffer:
+    """For a value that goes round a loop. After the first lap, only the rows that come from other
+    ranks are written."""
+    if operand.data[:1].nbytes < _CIRCULATED_ROW_BYTES or not len(route.copied_to):
+        return _fetched(operand, route, delivery)
+    if within := route.among_spare_rows(operand.map, len(operand.data)):
+        cells = _one_cell_a_row(operand.data)
+        within.start(cells, cells, delivery)
+        return Buffer(operand.data, within.result)
+    return _copied(operand, route.with_spare_rows(), delivery)
 
 
 class Permute(Collective[Pairs]):
@@ -141,8 +154,26 @@ class Permute(Collective[Pairs]):
     def run(
         self, operands: Sequence[Buffer], peers: Pairs, party: Party, wire: Wire
     ) -> Sequence[Buffer]:
-        chosen = [routes.permute_route(peers, party, operand.map) for operand in operands]
-        return _fetch(operands, chosen, wire)
+        # Sharing a circulating operand's memory would make spare rows of some that are not ours.
+        return self._run(operands, peers, party, wire, _copied)
+
+    def run_reusing(self, operands: Sequence[Buffer], party: Party, wire: Wire) -> Sequence[Buffer]:
+        return self._run(operands, self.peers, party, wire, _circulated)
+
+    def _run(
+        self,
+        operands: Sequence[Buffer],
+        peers: Pairs,
+        party: Party,
+        wire: Wire,
+        if_circulating: Callable[[Buffer, Route, Delivery], Buffer],
+    ) -> Sequence[Buffer]:
+        delivery, results = Delivery(wire), []
+        for operand, circulates in zip_longest(operands, self.reusable):
+            route = routes.permute_route(peers, party, operand.map)
+            results.append((if_circulating if circulates else _fetched)(operand, route, delivery))
+        delivery.finish()
+        return results
 
 
 class Broadcast(Collective[Groups]):
@@ -157,11 +188,13 @@ class Broadcast(Collective[Groups]):
         if self.op["has_dynamic_root"]:
             *operands, chosen_roots = operands
             roots = agreed_roots(chosen_roots, len(operands), peers, party, wire)
-        chosen = [
-            routes.broadcast_route(peers, party, operand.map, root)
+        delivery = Delivery(wire)
+        results = [
+            _fetched(operand, routes.broadcast_route(peers, party, operand.map, root), delivery)
             for operand, root in zip(operands, roots, strict=True)
         ]
-        return _fetch(operands, chosen, wire)
+        delivery.finish()
+        return results
 
 
 def agreed_roots(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from collsim.collectives.base import Collective, around
 from collsim.collectives.batches import Batch, Batches, plan_batches
 from collsim.collectives.devices import Groups, Party
-from collsim.collectives.folding import fold, freedom_of, reads_bits, settle_nans
+from collsim.collectives.folding import Freedom, fold, freedom_of, reads_bits, settle_nans
 from collsim.collectives.movement import gather_rows
 from collsim.collectives.routes import LARGE_CELL
 from collsim.collectives.wire import Reducer, Wire
@@ -20,6 +21,7 @@ from collsim.kernels.work import Work
 
 # From this size, MPI libraries sum each element on one rank, and copy the result to the others.
 _SUMMED_ONCE_BYTES = 1 << 20
+_MOST_BYTES_UNDER_WAY = 1 << 20  # so that MPI's scratch memory, and the data, stay in cache
 
 
 class _Reduction(Collective[Groups]):
@@ -48,12 +50,23 @@ class _Reduction(Collective[Groups]):
 
     def _fold(self, batch: Batch, operand: Buffer, out: Array, party: Party, wire: Wire) -> None:
         source = operand.data
+        if batch.unfolded is not None:
+            wire.work.assign(out, source[batch.unfolded])
+            return
         if batch.gathered is not None:
             # Each of these groups has members elsewhere, so each gets a row of its own.
             gathered, _ = gather_rows(operand, batch.gathered, party, wire)
             source = gathered.reshape(len(batch.gathered.members), source.shape[1])
         for rows, members in batch.folds:
             fold(source, members, out[rows], self.reducer, self.freedom, wire.work)
+
+    def _folded(self, batch: Batch, operand: Buffer, party: Party, wire: Wire) -> Array:
+        """To read only."""
+        if batch.unfolded is not None:
+            return operand.data[batch.unfolded]
+        folded = wire.work.empty((batch.rows, operand.data.shape[1]), self.dtype)
+        self._fold(batch, operand, folded, party, wire)
+        return folded
 
     def _results(self, reduced: Sequence[tuple[Array, Batches]], work: Work) -> list[Buffer]:
         return [
@@ -65,56 +78,87 @@ class _Reduction(Collective[Groups]):
 class AllReduce(_Reduction):
     def __init__(self, op: Op, peers: Groups, reducer: Reducer) -> None:
         super().__init__(op, peers, reducer)
-        small = [type_.size * self.dtype.itemsize < LARGE_CELL for type_ in self.operand_types]
+        sizes = [type_.size * self.dtype.itemsize for type_ in self.operand_types]
+        small = [size < LARGE_CELL for size in sizes]
         self.is_packed = [is_small and sum(small) > 1 for is_small in small]
+        self.is_sum = reducer.known == "add" and reducer.dtype.kind == "float"
+        # Given an op that is not its own, MPI has every rank combine every element.
+        may_deal = self.freedom is Freedom.REORDER and not self.is_sum
+        self.is_dealt = [may_deal and size >= _SUMMED_ONCE_BYTES for size in sizes]
         # Two ranks that combine the same pair may each put their own first, and keep their own NaN.
-        may_swap = reducer.commutes and reducer.dtype.is_inexact and not reads_bits(op)
-        self.between_ranks = self.reducer
-        if may_swap and not reducer.known and not reducer.dtype.is_narrow:
-            # Our own MPI op can see to that as it goes, which saves a pass over the result.
-            self.between_ranks, may_swap = self.reducer.with_one_nan(), False
-        is_sum = reducer.known == "add" and reducer.dtype.kind == "float"
-        self.settles_nans = [
-            may_swap and not (is_sum and type_.nbytes >= _SUMMED_ONCE_BYTES)
-            for type_ in self.operand_types
-        ]
+        self.may_swap = reducer.commutes and reducer.dtype.is_inexact and not reads_bits(op)
 
     def run(
         self, operands: Sequence[Buffer], peers: Groups, party: Party, wire: Wire
     ) -> Sequence[Buffer]:
-        reduced, unsettled = [], []
+        return self._run(operands, (), peers, party, wire)
+
+    def run_reusing(self, operands: Sequence[Buffer], party: Party, wire: Wire) -> Sequence[Buffer]:
+        return self._run(operands, self.reusable, self.peers, party, wire)
+
+    def _run(
+        self,
+        operands: Sequence[Buffer],
+        spent: Sequence[bool],
+        peers: Groups,
+        party: Party,
+        wire: Wire,
+    ) -> Sequence[Buffer]:
+        reduced: list[tuple[Array, Batches]] = []
+        under_way: list[Array] = []
         packs: dict[tuple[int, ...], list[Array]] = {}
-        ways = zip(operands, self.is_packed, self.settles_nans, strict=True)
-        for operand, is_packed, settles_nans in ways:
+        ways = zip_longest(operands, self.is_packed, self.is_dealt, spent)
+        for operand, is_packed, is_dealt, is_spent in ways:
             operand = self._flattened(operand, wire.work)
             plan = plan_batches(peers, party, operand.map, self.freedom, False)
-            data = wire.work.empty((plan.rows, operand.data.shape[1]), self.dtype)
+            if is_in_place := is_spent and not is_dealt and plan.keeps_rows:
+                data = operand.data[: plan.rows]
+            else:
+                data = wire.work.empty((plan.rows, operand.data.shape[1]), self.dtype)
             reduced.append((data, plan))
             for batch in plan.batches if data.size else ():
-                out, source = data[batch.place], None
-                if batch.unfolded is not None and not is_packed:
-                    source = operand.data[batch.unfolded]
-                else:
+                out = data[batch.place]
+                if batch.ranks and is_dealt:
+                    self._deal(self._folded(batch, operand, party, wire), out, batch, party, wire)
+                    continue
+                if not is_in_place:
                     self._fold(batch, operand, out, party, wire)
                 if batch.ranks and is_packed:
                     packs.setdefault(batch.ranks, []).append(out.reshape(-1))
                 elif batch.ranks:
-                    wire.circle(batch.ranks).all_reduce(source, out, self.between_ranks)
-                if settles_nans and batch.ranks:
-                    unsettled.append(out)
+                    wire.circle(batch.ranks).all_reduce(out, self.reducer)
+                    under_way.append(out)
+            if sum(out.nbytes for out in under_way) >= _MOST_BYTES_UNDER_WAY:
+                self._finish(under_way, wire)
         if packs:
-            self._reduce_packs(packs, wire)
-        wire.wait()
-        for out in unsettled:
-            wire.work.do(settle_nans, out)
+            self._reduce_packs(packs, under_way, wire)
+        self._finish(under_way, wire)
         return self._results(reduced, wire.work)
 
-    def _reduce_packs(self, packs: dict[tuple[int, ...], list[Array]], wire: Wire) -> None:
+    def _deal(self, folded: Array, out: Array, batch: Batch, party: Party, wire: Wire) -> None:
+        """Each rank reduces a share of the elements, and then they all gather."""
+        circle, shares = wire.circle(batch.ranks), np.array_split(out.reshape(-1), len(batch.ranks))
+        counts = [len(share) for share in shares]
+        circle.reduce_scatter(folded, shares[batch.ranks.index(party.rank)], counts, self.reducer)
+        wire.wait()
+        circle.complete(out, counts)
+
+    def _finish(self, under_way: list[Array], wire: Wire) -> None:
+        wire.wait()
+        for out in under_way if self.may_swap else ():
+            if not self.is_sum or out.nbytes < _SUMMED_ONCE_BYTES:
+                wire.work.do(settle_nans, out)
+        under_way.clear()
+
+    def _reduce_packs(
+        self, packs: dict[tuple[int, ...], list[Array]], under_way: list[Array], wire: Wire
+    ) -> None:
         joined = [wire.work.empty((sum(map(len, parts)),), self.dtype) for parts in packs.values()]
         for (ranks, parts), pack in zip(packs.items(), joined, strict=True):
             wire.work.do(np.concatenate, parts, 0, pack)
-            wire.circle(ranks).all_reduce(None, pack, self.between_ranks)
-        wire.wait()
+            wire.circle(ranks).all_reduce(pack, self.reducer)
+        under_way += joined
+        self._finish(under_way, wire)
         for parts, pack in zip(packs.values(), joined, strict=True):
             for part in parts:
                 wire.work.assign(part, pack[: len(part)])
@@ -150,11 +194,7 @@ class ReduceScatter(_Reduction):
         if outer == 1 and not batch.ranks:  # the blocks of a row already lie one after another
             self._fold(batch, operand, out.reshape(batch.rows, -1), party, wire)
             return
-        if batch.unfolded is not None:
-            folded = operand.data[batch.unfolded]
-        else:
-            folded = wire.work.empty((batch.rows, operand.data.shape[1]), self.dtype)
-            self._fold(batch, operand, folded, party, wire)
+        folded = self._folded(batch, operand, party, wire)
         cells = folded.reshape(batch.rows, outer, -1, inner).swapaxes(1, 2)
         if batch.dealt is None:
             wire.work.assign(out.reshape(cells.shape), cells)

@@ -7,7 +7,7 @@ same order, which follows from the groups alone.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, Protocol
 
@@ -74,6 +74,30 @@ class Route:
         if self.receives or self.zero_row is not None:
             return None
         return row_map(self.copied_from.rows[self.result.rows])
+
+    @cached_property
+    def _newcomers(self) -> int:
+        return self.rows - len(self.copied_to)
+
+    def among_spare_rows(self, stored: RowMap, rows: int) -> Route | None:
+        """For whole values: the same within the source, which has `rows`. Those that stay on the
+        rank are not moved, and the others go where `stored` has no device, if there is room."""
+        is_spare = np.ones(rows, np.bool_)
+        is_spare[stored.rows] = False
+        if (spare := np.flatnonzero(is_spare)).size < self._newcomers:
+            return None
+        places = np.full(self.rows, -1)
+        places[self.copied_to.rows] = self.copied_from.rows
+        places[places < 0] = spare[: self._newcomers]
+        nothing = _whole(places[:0])
+        receives = [(rank, _whole(places[cells.rows])) for rank, cells in self.receives]
+        zero_row = None if self.zero_row is None else int(places[self.zero_row])
+        result = row_map(places[self.result.rows])
+        return Route(rows, result, nothing, nothing, self.sends, receives, zero_row)
+
+    def with_spare_rows(self) -> Route:
+        """Enough of them for `among_spare_rows` to work the next time."""
+        return replace(self, rows=self.rows + self._newcomers)
 
     def send(self, source: Source, large: bool, wire: Wire) -> None:
         for rank, cells in self.sends:

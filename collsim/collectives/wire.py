@@ -32,19 +32,20 @@ class Reducer(Protocol):
 
     def widened(self, dtype: DType, /) -> Reducer: ...
 
-    def with_one_nan(self) -> Reducer: ...
-
 
 class Circle(Protocol):
     """Some ranks, in the order in which they reduce. Each call only starts the work."""
 
-    def all_reduce(self, source: Array | None, target: Array, reducer: Reducer) -> None:
-        """With no source, reduce `target` in place."""
+    def all_reduce(self, values: Array, reducer: Reducer) -> None:
+        """Always in place, because MPI needs all ranks to agree on that."""
 
     def reduce_scatter(
         self, source: Array, target: Array, counts: Sequence[int], reducer: Reducer
     ) -> None:
         """The i-th rank gets the next `counts[i]` elements of the reduced source."""
+
+    def complete(self, values: Array, counts: Sequence[int]) -> None:
+        """The i-th rank has the next `counts[i]` elements in place, and gets the others."""
 
 
 class Wire(Protocol):

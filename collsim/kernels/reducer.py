@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import hashlib
 from collections.abc import Callable, Hashable
 from functools import cached_property, lru_cache, partial
@@ -12,11 +11,10 @@ import numpy as np
 
 from collsim.dialects.mhlo.reduction import known_reducer
 from collsim.ir import Array, DType, Region
-from collsim.ir.dtypes import PRED
 from collsim.kernels.buffer import row_map, uniform
 from collsim.kernels.reference import NumpyNest
 from collsim.kernels.work import AT_ONCE, Work
-from collsim.lower.body import COMMUTATIVE, Body, BodyBuilder, body_of, part_types
+from collsim.lower.body import COMMUTATIVE, Body, body_of, part_types
 from collsim.lower.evaluation import UFUNCS
 from collsim.lower.nest import Access, Nest
 from collsim.lower.scalarise import scalarise
@@ -41,7 +39,8 @@ class Reducer:
         self.known = known_reducer(region)
         self.body = body_of(scalarise(region, {stated: self.dtype}))
         self.key: Hashable = (self.dtype, _canonical(self.body))
-        self._kernels: dict[int, list[NativeNest]] = {}  # by the number of elements
+        # By the number of elements alone, since MPI asks often and a body is slow to hash.
+        self._kernels = lru_cache(maxsize=256)(partial(_compiled, self.body, self.dtype))
 
     @cached_property
     def commutes(self) -> bool:
@@ -63,21 +62,6 @@ class Reducer:
 
     def widened(self, dtype: DType) -> Reducer:
         return Reducer(self.region, self.choice, dtype)
-
-    def with_one_nan(self) -> Reducer:
-        """For f32, f64 and their complex types: each NaN that it gives is the default one."""
-        b, part = BodyBuilder(), self.dtype.real
-        for node in self.body.nodes:
-            b.node(node.op, node.dtype, *node.arguments, detail=node.detail)
-        (nan,) = b.constant(np.array(np.nan, part.numpy), part)
-        settled = copy.copy(self)
-        settled.body = b.finish(
-            b.node("select", part, b.node("ne", PRED, value, value), nan, value)
-            for value in self.body.results
-        )
-        settled.key, settled.commutes = (self.key, "one NaN"), self.commutes
-        settled._kernels = {}
-        return settled
 
     def combine(self, left: Array, right: Array, out: Array, work: Work = AT_ONCE) -> None:
         """The arrays are contiguous and of one size; `out` may be either of the others. The caller
@@ -107,15 +91,13 @@ class Reducer:
         work.take_rows(source, members[:, 0], out)
         later = row_map(members[:, 1:].ravel())
         totals = row_map(np.arange(len(members)).repeat(members.shape[1] - 1))
-        for kernel in _compiled(self.body, self.dtype, out[0].size):
+        for kernel in self._kernels(out[0].size):
             work.do(kernel, [out, source, out], [totals, later, totals], later.devices)
         return True
 
     def combine_native(self, left: Array, right: Array, out: Array, work: Work = AT_ONCE) -> None:
         arrays, tables = [x.reshape(1, -1) for x in (left, right, out)], [uniform(1)] * 3
-        if out.size not in self._kernels:  # MPI calls this often, and a body is slow to hash
-            self._kernels[out.size] = _compiled(self.body, self.dtype, out.size)
-        for kernel in self._kernels[out.size]:
+        for kernel in self._kernels(out.size):
             work.do(kernel, arrays, tables, 1)
 
 

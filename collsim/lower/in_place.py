@@ -14,11 +14,11 @@ _KERNELS = (nest.loop_nest, nest.matrix_product, nest.copy, probe.observe)
 
 def update_in_place(region: Region) -> Region:
     """Changes the ops of `region`, which fusion has just built."""
-    _Ownership(region, owns_arguments=False).run()
+    Ownership(region, owns_arguments=False).run()
     return region
 
 
-class _Ownership:
+class Ownership:
     def __init__(self, region: Region, *, owns_arguments: bool) -> None:
         self.region = region
         self.owned = set(region.arguments if owns_arguments else ())
@@ -39,6 +39,16 @@ class _Ownership:
             and all(op and op is not taker and op.definition in _KERNELS for op in earlier)
         )
 
+    def holders(self, value: Value) -> list[Op | None]:
+        """The users that may keep a reference to it."""
+        return [op for op in self.users[value] if not op or op.definition not in _KERNELS]
+
+    def add_results(self, op: Op) -> None:
+        if op.definition in _KERNELS or (
+            op.definition is nest.view and self.can_take(op.operands[0], op)
+        ):
+            self.owned.update(op.results)
+
     def run(self) -> None:
         b = Builder()
         for op in self.region.ops:
@@ -52,10 +62,7 @@ class _Ownership:
             elif op.definition is scf.index_switch:
                 for branch in op.regions:
                     update_in_place(branch)
-            if op.definition in _KERNELS or (
-                op.definition is nest.view and self.can_take(op.operands[0], op)
-            ):
-                self.owned.update(op.results)
+            self.add_results(op)
             b.ops.append(op)
         self.region.ops = b.ops
         for op in reversed(b.ops):
@@ -66,7 +73,7 @@ class _Ownership:
         """A body may overwrite a carried value, which must then be its own in every iteration."""
         condition, body = op.regions
         update_in_place(condition)
-        inner = _Ownership(body, owns_arguments=True)
+        inner = Ownership(body, owns_arguments=True)
         inner.run()
         tail = Builder(location=op.location)
         b.location = op.location

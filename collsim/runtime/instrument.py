@@ -42,4 +42,5 @@ def _kernel(kernel_of: Callable[[Op], Kernel], instruments: Sequence[Instrument]
 def instrument_collective(collective: AnyCollective, instruments: Sequence[Instrument]) -> None:
     for instrument in instruments:
         collective.is_recordable = False
+        collective.reusable = ()  # an instrument may read the operands afterwards
         collective.run = instrument.collective(collective, collective.run)  # type: ignore[assignment]

@@ -166,22 +166,23 @@ class Machine:
         return True
 
     def meet_in_step(self, cohort: Cohort, meet: Meet) -> None:
-        operands = [cohort.slots[slot] for slot in meet.operands]
-        results = self.communicate(meet, operands, meet.collective.peers, self.party)
+        results = self.communicate_in_step(cohort, meet, self.wire)
         for slot, result in zip(meet.results, results, strict=True):
             cohort.slots[slot] = result
         self.leave(cohort, meet)
 
+    def communicate_in_step(self, cohort: Cohort, meet: Meet, wire: Wire) -> Sequence[Buffer]:
+        operands = [cohort.slots[slot] for slot in meet.operands]
+        try:
+            return meet.collective.run_in_step(operands, self.party, wire)
+        except (Invalid, MemoryError) as error:
+            raise placed(error, meet.collective.op.location) from None
+
     def communicate(
-        self,
-        meet: Meet,
-        operands: Sequence[Buffer],
-        peers: Groups | Pairs,
-        party: Party,
-        wire: Wire | None = None,
+        self, meet: Meet, operands: Sequence[Buffer], peers: Groups | Pairs, party: Party
     ) -> Sequence[Buffer]:
         try:
-            return meet.collective.run(operands, peers, party, wire or self.wire)  # type: ignore[arg-type]
+            return meet.collective.run(operands, peers, party, self.wire)  # type: ignore[arg-type]
         except (Invalid, MemoryError) as error:
             raise placed(error, meet.collective.op.location) from None
 

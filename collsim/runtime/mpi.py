@@ -94,6 +94,10 @@ def _pieces(array: Array) -> Sequence[MPI.buffer]:
     return [flat[start : start + LARGEST_MESSAGE] for start in range(0, len(flat), LARGEST_MESSAGE)]
 
 
+def _shares(array: Array, counts: Sequence[int]) -> list[Array]:
+    return np.split(array.reshape(-1), np.cumsum(counts)[:-1])
+
+
 class Circle:
     """A communicator. Its calls add to the transfers that its link waits for."""
 
@@ -101,16 +105,10 @@ class Circle:
         self.link = link
         self.comm = comm
 
-    def all_reduce(self, source: Array | None, target: Array, reducer: Reducer) -> None:
+    def all_reduce(self, values: Array, reducer: Reducer) -> None:
         datatype, op = _operation(reducer)
-        if source is not None and target.nbytes <= LARGEST_MESSAGE:
-            ends = (MPI.buffer(source), datatype), (MPI.buffer(target), datatype)
-            self.link.start(self.comm.Iallreduce(*ends, op), source, target)
-            return
-        sources = None if source is None else _pieces(source)
-        for index, piece in enumerate(_pieces(target)):
-            sent: Any = MPI.IN_PLACE if sources is None else (sources[index], datatype)
-            self.link.start(self.comm.Iallreduce(sent, (piece, datatype), op), source, target)
+        for piece in _pieces(values):
+            self.link.start(self.comm.Iallreduce(MPI.IN_PLACE, (piece, datatype), op), values)
 
     def reduce_scatter(
         self, source: Array, target: Array, counts: Sequence[int], reducer: Reducer
@@ -120,11 +118,20 @@ class Circle:
             sent, received = (_pieces(source)[0], datatype), (_pieces(target)[0], datatype)
             self.link.start(self.comm.Ireduce_scatter(sent, received, counts, op), source, target)
             return
-        for root, share in enumerate(np.split(source.reshape(-1), np.cumsum(counts)[:-1])):
+        for root, share in enumerate(_shares(source, counts)):
             for index, piece in enumerate(_pieces(share)):
                 kept = (_pieces(target)[index], datatype) if root == self.comm.rank else None
                 request = self.comm.Ireduce((piece, datatype), kept, op, root)
                 self.link.start(request, source, target)
+
+    def complete(self, values: Array, counts: Sequence[int]) -> None:
+        if values.nbytes <= LARGEST_MESSAGE:
+            sizes = [count * values.itemsize for count in counts]
+            request = self.comm.Iallgatherv(MPI.IN_PLACE, (MPI.buffer(values), sizes, MPI.BYTE))
+            self.link.start(request, values)
+            return
+        for root, share in enumerate(_shares(values, counts)):
+            self.broadcast(share, root)
 
     def all_gather(self, source: Array, target: Array, counts: Sequence[int]) -> None:
         """The i-th rank gives `counts[i]` elements."""
@@ -132,9 +139,9 @@ class Circle:
         request = self.comm.Iallgatherv(source.view(np.uint8), (target.view(np.uint8), sizes))
         self.link.start(request, source, target)
 
-    def broadcast(self, array: Array) -> None:
+    def broadcast(self, array: Array, root: int = 0) -> None:
         for piece in _pieces(array):
-            self.link.start(self.comm.Ibcast(piece), array)
+            self.link.start(self.comm.Ibcast(piece, root), array)
 
 
 class Link:

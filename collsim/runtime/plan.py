@@ -18,8 +18,9 @@ from collsim.collectives.transfers import POSTS
 from collsim.dialects import mhlo, scf
 from collsim.ir import Array, Op, Region, Trait, Value
 from collsim.kernels import Kernel
-from collsim.kernels.buffer import Buffer
+from collsim.kernels.buffer import Buffer, row_map
 from collsim.kernels.work import Work, recordable
+from collsim.lower.reuse import Reuse, find_reuse
 from collsim.runtime.feeds import FEEDS
 from collsim.runtime.pairing import starts_of_dones
 from collsim.runtime.uniformity import CONTROL_FLOW
@@ -173,7 +174,7 @@ def make_plan(
     kernel_of: Callable[[Op], Kernel],
     collective_of: Callable[[Op], AnyCollective],
 ) -> Plan:
-    planner = _Planner(divergent, starts_of_dones(body), kernel_of, collective_of)
+    planner = _Planner(divergent, starts_of_dones(body), find_reuse(body), kernel_of, collective_of)
     planner.define(body.arguments)
     planner.blocks[-1].begins = planner.number(body)
     planner.add_region(body, body.arguments)
@@ -185,6 +186,16 @@ def make_plan(
 @recordable
 def _identity(work: Work, operands: Sequence[Buffer], devices: int) -> Sequence[Buffer]:
     return operands
+
+
+@recordable
+def _without_spare_rows(work: Work, operands: Sequence[Buffer], devices: int) -> Sequence[Buffer]:
+    """Another value may still lie in them."""
+    (value,) = operands
+    used, rows = np.unique(value.map.rows, return_inverse=True)
+    if len(used) == len(value.data):
+        return operands
+    return [Buffer(work.selected(value.data, used), row_map(rows))]
 
 
 def _captures(op: Op) -> list[Value]:
@@ -214,12 +225,14 @@ class _Planner:
         self,
         divergent: set[Op],
         starts_of: dict[Op, frozenset[Op]],
+        reuse: Reuse,
         kernel_of: Callable[[Op], Kernel],
         collective_of: Callable[[Op], AnyCollective],
     ) -> None:
         self.divergent = divergent
         self.starts_of = starts_of
         self.awaited = {start for starts in starts_of.values() for start in starts}
+        self.reuse = reuse
         self.kernel_of = kernel_of
         self.collective_of = collective_of
         self.blocks = [Block(0)]
@@ -267,10 +280,12 @@ class _Planner:
                 self.add_done(op, operands, results, dead)
             elif op.definition.has(Trait.COLLECTIVE):
                 place = operands, results, dead, self.number(region), self.loops, self.is_steady
+                collective = self.collective_of(op)
+                collective.reusable = self.reuse.operands.get(op, ())
                 if op.definition in POSTS:
-                    self.end_block(Post(self.collective_of(op), *place))
+                    self.end_block(Post(collective, *place))
                 else:
-                    self.end_block(Meet(self.collective_of(op), *place, op in self.awaited))
+                    self.end_block(Meet(collective, *place, op in self.awaited))
             elif op.definition in FEEDS:
                 self.end_block(Feed(op, operands, results, dead))
             elif op.definition in (mhlo.replica_id, mhlo.partition_id):
@@ -307,6 +322,9 @@ class _Planner:
             results if op.definition is scf.while_ else self.define([Value(op.operands[0].type)])
         )
         self.move(op, operands, entry, set(dead_at_entry) - set(dead_at_exit))
+        for argument, slot in zip(op.regions[-1].arguments, results, strict=False):
+            if argument in self.reuse.circulating:
+                self.blocks[-1].steps.append(Step(_without_spare_rows, (slot,), (slot,), (), op))
         first = self.end_block(Diverge() if is_divergent and _has_collective(op) else None)
         if op.definition is scf.while_:
             self.add_loop(op, results)

@@ -177,10 +177,7 @@ class Replay:
             assert isinstance(exit_, Meet)
             op, wire = exit_.collective.op, TapedWire(machine.wire, tape)
             self._pool.site = Site(cohort.block, op, 0)
-            operands = [cohort.slots[slot] for slot in exit_.operands]
-            values = machine.communicate(
-                exit_, operands, exit_.collective.peers, machine.party, wire
-            )
+            values = machine.communicate_in_step(cohort, exit_, wire)
             after = machine.blocks[following]
             if after.steps or not isinstance(after.exit, Finish):
                 tape.do(self._tick, following, 0)

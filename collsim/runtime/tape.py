@@ -70,10 +70,13 @@ class _TapedCircle:
         self.wire = wire
         self.circle = circle
 
-    def all_reduce(self, source: Array | None, target: Array, reducer: Reducer) -> None:
-        self.wire.start(self.circle.all_reduce, source, target, reducer)
+    def all_reduce(self, values: Array, reducer: Reducer) -> None:
+        self.wire.start(self.circle.all_reduce, values, reducer)
 
     def reduce_scatter(
         self, source: Array, target: Array, counts: Sequence[int], reducer: Reducer
     ) -> None:
         self.wire.start(self.circle.reduce_scatter, source, target, counts, reducer)
+
+    def complete(self, values: Array, counts: Sequence[int]) -> None:
+        self.wire.start(self.circle.complete, values, counts)

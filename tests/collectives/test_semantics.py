@@ -42,9 +42,6 @@ class Reducer:
     def widened(self, dtype):
         return replace(self, dtype=dtype)
 
-    def with_one_nan(self):
-        return self
-
     def try_fold(self, source, members, out, work):
         return False
 
@@ -344,6 +341,27 @@ def test_an_error_inside_the_reducer_is_raised_on_every_rank(world):
     ones, reducer = np.ones(2, np.float32), Reducer(failing, dtypes.F32, "maximum", commutes=True)
     with pytest.raises(InputError, match="cannot combine"):
         case.check(mhlo.all_reduce, {}, [ones], [ones], reducer)
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("longest", [4096, 1 << 30])
+@pytest.mark.parametrize("reducer", REDUCERS[:4])
+def test_ranks_may_each_reduce_a_share(world, reducer, longest, monkeypatch):
+    monkeypatch.setattr("collsim.collectives.reduction._SUMMED_ONCE_BYTES", 64)
+    monkeypatch.setattr("collsim.runtime.mpi.LARGEST_MESSAGE", longest)
+    test_all_reduce_folds_in_group_order(world, reducer)
+
+
+@pytest.mark.parametrize("count", [100_000, 300_001])
+@pytest.mark.parametrize("known", ["add", "maximum"])
+def test_a_large_all_reduce_where_only_some_ranks_fold(world, known, count):
+    """Open MPI picks its algorithm by whether a call is in place, and crashes if ranks differ."""
+    case = Case(world, 0)
+    case.grid = Grid(world.size * 3 // 2)
+    x = case.random.integers(99, size=(case.grid.size, count)).astype(np.float32)
+    reducer = Reducer(getattr(np, known), dtypes.F32, known, commutes=True)
+    expected = np.tile(reducer.function.reduce(x), (len(x), 1))
+    case.check(mhlo.all_reduce, {}, [x], [expected], reducer)
 
 
 @pytest.mark.mpi

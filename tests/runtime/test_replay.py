@@ -6,42 +6,15 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from runtime.loops import DEVICES, PLUS, check, loop, module
 from runtime.programs import hlo_text, model, random_program
 
 import collsim
 from collsim.runtime import machine, replay
 from collsim.runtime.pages import Pages
 
-DEVICES, WIDTH = 4, 6
+WIDTH = 6
 ROW = f"u32[{WIDTH}]"
-PLUS = "plus {\n a = u32[] parameter(0)\n b = u32[] parameter(1)\n ROOT c = u32[] add(a, b)\n}"
-
-
-def loop(name, types, lines, results, trips):
-    """A condition and a body, in which the counter is `i` and the carried values are c0, c1, ..."""
-    state = f"(s32[], {', '.join(types)})"
-    head = f"state = {state} parameter(0)\n i = s32[] get-tuple-element(state), index=0\n"
-    carried = [
-        f"c{at} = {t} get-tuple-element(state), index={at + 1}" for at, t in enumerate(types)
-    ]
-    ends = ["one = s32[] constant(1)", "next = s32[] add(i, one)"]
-    body = "\n".join(
-        [*carried, *ends, *lines, f"ROOT out = {state} tuple(next, {', '.join(results)})"]
-    )
-    test = f"n = s32[] constant({trips})\n ROOT go = pred[] compare(i, n), direction=LT"
-    return f"{name}_more {{\n{head}{test}\n}}\n{name} {{\n{head}{body}\n}}\n"
-
-
-def module(computations, name, types, starts, devices=DEVICES):
-    """It runs the loop `name` on `starts`, which are its parameters p0, p1, ... or `zeros`."""
-    state, count = f"(s32[], {', '.join(types)})", len(types)
-    lines = [f"p{at} = {type_} parameter({at})" for at, type_ in enumerate(types)]
-    return collsim.parse(
-        f"HloModule m, replica_count={devices}\n{PLUS}\n{computations}\nENTRY main {{\n"
-        + "\n".join(lines)
-        + f"\n zero = s32[] constant(0)\n start = {state} tuple(zero, {', '.join(starts[:count])})"
-        + f"\n ROOT end = {state} while(start), condition={name}_more, body={name}\n}}"
-    )
 
 
 def _overwrite(x, y, i):
@@ -124,18 +97,6 @@ def random_loop(seed, trips):
             values.append(compute(values[x], values[y], i))
         values = [values[at] for at in handed]
     return program, inputs, values
-
-
-@pytest.fixture(params=["alone", pytest.param("all-ranks", marks=pytest.mark.mpi)])
-def ranks(request):
-    return {} if request.param == "alone" else {"comm": request.getfixturevalue("comm")}
-
-
-def check(ranks, program, inputs, expected, **options):
-    result = collsim.run(program, [x.copy() for x in inputs], **options, **ranks)
-    if not ranks or not ranks["comm"].rank:
-        np.testing.assert_array_equal(result.outputs[1:], expected)
-    return result
 
 
 @pytest.mark.parametrize("seed", range(40))
