@@ -20,7 +20,7 @@ from collsim.kernels.reference import NumpyNest
 from collsim.kernels.work import Recordable, Work, recordable
 
 if TYPE_CHECKING:
-    from collsim.kernels.llvm.compiler import NativeNest
+    from collsim.kernels.llvm.native import Native
 
 # Rough costs in seconds, to judge whether threads are worth waking.
 _NATIVE_NODE = 0.1e-9
@@ -58,7 +58,7 @@ def nest_kernel(op: Op, nests: Sequence[Loops], crew: Crew) -> Recordable:
         arrays = outputs + [operand.data for operand in operands]
         tables = (distinct(rows),) * len(outputs) + tables
         if crew.size > 1 and (parts := crew.parts_for(rows * row_seconds)) > 1:
-            _spread(cast("list[NativeNest]", nests), arrays, tables, parts, crew, work)
+            _spread(cast("list[Native]", nests), arrays, tables, parts, crew, work)
         else:
             for loops in nests:
                 work.do(loops, arrays, tables, rows)
@@ -80,7 +80,7 @@ def _shared(result: Buffer, rows: RowMap, count: int, work: Work) -> Buffer:
 
 
 def _spread(
-    nests: Sequence[NativeNest],
+    nests: Sequence[Native],
     arrays: Sequence[Array],
     tables: tuple[RowMap, ...],
     parts: int,
@@ -94,33 +94,53 @@ def _spread(
         work.do(crew.run, [[n.bound(arrays, t, t[0].devices) for n in nests] for t in by_rows])
         return
     for loops in nests:
-        pieces = loops.pieces(parts if loops.nest.points >= _FEWEST_POINTS else 1)
+        pieces = loops.pieces(parts if loops.points >= _FEWEST_POINTS else 1)
         work.do(crew.run, [[piece.bound(arrays, tables, rows)] for piece in pieces])
 
 
-def product_kernel(op: Op, crew: Crew) -> Recordable:
+def product_kernel(op: Op, native: Native | None, crew: Crew) -> Recordable:
     shape, dtype = storage_of(op.result.type)
-    multiply = Multiplier(op["product"], dtype.itemsize)
-    extents = op["product"].extents
-    each = _MULTIPLY_ADD * math.prod(extents[-3:])
-    matmul, may_cut = crew.blas_call(np.matmul, each)
-    row_seconds = each * math.prod(extents[:-3]) if may_cut and each > _SHORT_FOR_BLAS else 0
+    multiply = partial(_by_tiles, native, crew) if native else _by_blas(op, dtype.itemsize, crew)
 
     @recordable
     def run(work: Work, operands: Sequence[Buffer], devices: int) -> list[Buffer]:
         lhs, rhs = operands
         result_map, rows, tables = join((lhs.map, rhs.map), devices)
         result = work.empty((rows, *shape), dtype)
-        arrays, tables = (lhs.data, rhs.data, result), (*tables, distinct(rows))
-        if crew.size > 1 and (parts := min(crew.parts_for(rows * row_seconds), rows)) > 1:
-            by_rows = (multiply.views(arrays, own) for own in shared_tables(tables, parts))
-            work.do(crew.run, [[partial(np.matmul, *v) for v in views] for views in by_rows])
-        else:
-            for views in multiply.views(arrays, tables):
-                work.do(matmul, *views)
+        multiply((lhs.data, rhs.data, result), (*tables, distinct(rows)), work)
         return [Buffer(result, result_map)]
 
     return run
+
+
+def _by_tiles(
+    native: Native, crew: Crew, arrays: Sequence[Array], tables: tuple[RowMap, ...], work: Work
+) -> None:
+    rows = tables[0].devices
+    if crew.size > 1 and (parts := crew.parts_for(rows * _MULTIPLY_ADD * native.points)) > 1:
+        _spread([native], arrays, tables, parts, crew, work)
+    else:
+        work.do(native, arrays, tables, rows)
+
+
+def _by_blas(
+    op: Op, itemsize: int, crew: Crew
+) -> Callable[[Sequence[Array], tuple[RowMap, ...], Work], None]:
+    multiplier, extents = Multiplier(op["product"], itemsize), op["product"].extents
+    each = _MULTIPLY_ADD * math.prod(extents[-3:])
+    matmul, may_cut = crew.blas_call(np.matmul, each)
+    row_seconds = each * math.prod(extents[:-3]) if may_cut and each > _SHORT_FOR_BLAS else 0
+
+    def multiply(arrays: Sequence[Array], tables: tuple[RowMap, ...], work: Work) -> None:
+        rows = tables[0].devices
+        if crew.size > 1 and (parts := min(crew.parts_for(rows * row_seconds), rows)) > 1:
+            by_rows = (multiplier.views(arrays, own) for own in shared_tables(tables, parts))
+            work.do(crew.run, [[partial(np.matmul, *v) for v in views] for views in by_rows])
+        else:
+            for views in multiplier.views(arrays, tables):
+                work.do(matmul, *views)
+
+    return multiply
 
 
 def library_kernel(op: Op, function: Callable[..., Sequence[Array]], crew: Crew) -> Recordable:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from collsim.dialects.mhlo.control import ways_round
 from collsim.dialects.sparse_tensor import touches_sparse
 from collsim.errors import Invalid, located
 from collsim.ir import Op, Region, Trait
+from collsim.ir.dtypes import F32, F64
 from collsim.kernels.buffer import (
     Buffer,
     Kernel,
@@ -30,6 +31,9 @@ from collsim.kernels.work import recordable
 from collsim.lower import nest
 from collsim.lower.body import regroupable_combiners
 from collsim.lower.chains import PART_OF
+
+if TYPE_CHECKING:
+    from collsim.kernels.llvm.native import Native
 
 _RUNTIME_OPS = (
     scf.while_,
@@ -66,7 +70,7 @@ class Engine:
         self._kernels: dict[Op, Kernel] = {}
         self._reducers: dict[Op, Reducer] = {}
         runs: Counter[nest.Nest] = Counter()
-        nest_ops = []
+        nest_ops, product_ops = [], []
         for op, count in _ops_with_counts(body, repeat):
             with located(op.location):
                 if op.definition is nest.loop_nest:
@@ -74,6 +78,8 @@ class Engine:
                     runs.update(
                         dict.fromkeys(_judged(op) if choice == "auto" else op["nests"], count)
                     )
+                elif op.definition is nest.matrix_product:
+                    product_ops.append(op)
                 elif op.definition in (mhlo.all_reduce, mhlo.reduce_scatter):
                     self._reducers[op] = Reducer(op.regions[0], choice)
                 elif op.definition not in _RUNTIME_OPS and not op.definition.has(Trait.COLLECTIVE):
@@ -88,12 +94,15 @@ class Engine:
             native += [op["nests"][0] for op in parts if op.annotations[PART_OF][0] in native]
         loops: dict[nest.Nest, Loops] = {}
         if native:
-            from collsim.kernels.llvm.compiler import compile_nests
+            from collsim.kernels.llvm.native import compile_nests
 
             loops.update(zip(native, compile_nests(native, team), strict=True))
         for op in nest_ops:
             kernel = nest_kernel(op, [loops.get(n) or NumpyNest(n) for n in op["nests"]], self.crew)
             self._kernels[op] = with_shortcut(op, kernel)
+        tiled = _compiled_products(product_ops, team) if native or choice == "jit" else {}
+        for op in product_ops:
+            self._kernels[op] = product_kernel(op, tiled.get(op), self.crew)
 
     def kernel(self, op: Op) -> Kernel:
         """It takes the operands and the number of devices that they are for."""
@@ -136,6 +145,15 @@ def _worth_compiling(runs: Mapping[nest.Nest, int], devices: int) -> list[nest.N
     return [loops for loops in runs if (loops.body, loops.combiner) in savings]
 
 
+def _compiled_products(ops: Sequence[Op], team: Team | None) -> Mapping[Op, Native]:
+    from collsim.kernels.llvm.native import compile_products
+    from collsim.kernels.llvm.tiling import suits
+
+    ops = [op for op in ops if op.result.dtype in (F32, F64) and suits(op["product"])]
+    products = [(op["product"], op.result.dtype.numpy.itemsize) for op in ops]
+    return dict(zip(ops, compile_products(products, team) if ops else (), strict=True))
+
+
 def _kernel(op: Op, engine: Engine) -> Kernel:
     if touches_sparse(op):
         from collsim.kernels.sparse.kernels import SparseKernel
@@ -144,8 +162,6 @@ def _kernel(op: Op, engine: Engine) -> Kernel:
     if kernel := dynamic_kernel(op, engine):
         return kernel
     match op.definition:
-        case nest.matrix_product:
-            return product_kernel(op, engine.crew)
         case probe.observe:
             observe: Kernel = op["kernel"]
             return observe

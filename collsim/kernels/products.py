@@ -1,4 +1,4 @@
-"""Matrix products through BLAS, for both engines.
+"""Matrix products through BLAS.
 
 Each device's product is a BLAS call of its own. One call for all the devices that share a weight
 would pack the weight less often, but its rounding would depend on how many devices a rank holds.

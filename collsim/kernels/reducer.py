@@ -20,7 +20,7 @@ from collsim.lower.nest import Access, Nest
 from collsim.lower.scalarise import scalarise
 
 if TYPE_CHECKING:
-    from collsim.kernels.llvm.compiler import NativeNest
+    from collsim.kernels.llvm.native import NativeNest
 
 _EXACT = COMMUTATIVE | {
     *("argument", "constant", "sub", "div", "neg", "abs", "select", "convert"),
@@ -138,7 +138,7 @@ def _interpreted(body: Body, dtype: DType, size: int) -> NumpyNest:
 @lru_cache(maxsize=1024)
 def _compiled(body: Body, dtype: DType, size: int) -> list[NativeNest]:
     """Whole vectors, then single elements: a step that overlapped would combine some twice."""
-    from collsim.kernels.llvm.compiler import compile_nests
+    from collsim.kernels.llvm.native import compile_nests
 
     bulk = size - size % _LANES if size > 4 * _LANES else 0
     kernels = compile_nests([_nest(body, dtype, 0, bulk)]) if bulk else []

@@ -60,9 +60,8 @@ class Nest:
 
     def narrowed(self, loop: int, run: slice) -> Nest:
         """With only that run of the loop."""
-        extents = (*self.extents[:loop], run.stop - run.start, *self.extents[loop + 1 :])
-        moved = [a._replace(offset=a.offset + run.start * a.strides[loop]) for a in self.accesses]
-        return replace(self, extents=extents, accesses=tuple(moved))
+        extents, accesses = _narrowed(self.extents, self.accesses, loop, run)
+        return replace(self, extents=extents, accesses=accesses)
 
     def simplified(self) -> Nest:
         """With as few loops as visit the same points in the same order."""
@@ -81,6 +80,15 @@ class Nest:
         ]
         extents = tuple(extent for extent, _ in columns)
         return replace(self, extents=extents, accesses=tuple(accesses), reductions=len(inner))
+
+
+def _narrowed(
+    extents: Sequence[int], accesses: Sequence[Access], loop: int, run: slice
+) -> tuple[tuple[int, ...], tuple[Access, ...]]:
+    shorter = list(extents)
+    shorter[loop] = run.stop - run.start
+    moved = [a._replace(offset=a.offset + run.start * a.strides[loop]) for a in accesses]
+    return tuple(shorter), tuple(moved)
 
 
 Column = tuple[int, tuple[int, ...]]  # a loop's extent, and its stride in each access
@@ -103,7 +111,10 @@ class Product(NamedTuple):
     whole elements of the left operand, the right operand and the result."""
 
     extents: tuple[int, ...]
-    accesses: tuple[Access, Access, Access]
+    accesses: tuple[Access, ...]
+
+    def narrowed(self, loop: int, run: slice) -> Product:
+        return Product(*_narrowed(self.extents, self.accesses, loop, run))
 
 
 @op("fused.nest", traits=Trait.TOKENS)

@@ -43,7 +43,7 @@ class SizeAgnosticGeneric(Metered):
         self.body = body_of(Region(arguments, ops, results))
         self.sized: Callable[[Nest], Loops] = lambda nest: NumpyNest(nest.simplified())
         if is_native:
-            from collsim.kernels.llvm.compiler import compile_for_any_extents
+            from collsim.kernels.llvm.native import compile_for_any_extents
 
             typical = [
                 tuple(dim if isinstance(dim, int) else _TYPICAL_EXTENT for dim in x.tensor.shape)

@@ -1,27 +1,24 @@
-"""Compile schedules to machine code, once for the process, and call them."""
+"""Compile schedules and tilings to machine code, once for the process."""
 
 from __future__ import annotations
 
 import ctypes
 import hashlib
-import struct
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, partial
+from functools import cache
 
 import llvmlite.binding as llvm
 import msgspec
 
-from collsim.ir import Array
-from collsim.kernels.buffer import RowMap
-from collsim.kernels.crew import shares
 from collsim.kernels.llvm.cache import KernelCache
+from collsim.kernels.llvm.gemm import write_product
 from collsim.kernels.llvm.loops import write_kernel
-from collsim.kernels.llvm.schedule import Schedule, buffers_of, kernel_arguments, schedule
+from collsim.kernels.llvm.schedule import Schedule
+from collsim.kernels.llvm.tiling import Registers, Tiling
 from collsim.kernels.team import Team
-from collsim.kernels.work import Action
-from collsim.lower.nest import Nest
 
 _Function = Callable[[bytes, bytes], None]
+Plan = Schedule | Tiling
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
 
 
@@ -36,20 +33,21 @@ class _Compiler:
         )
         self.linker = llvm.create_mcjit_compiler(llvm.parse_assembly(""), linker)
         self.host = f"{llvm.llvm_version_info} {target.triple} {cpu} {features}\n"
-        self.functions: dict[Schedule, _Function] = {}
+        self.functions: dict[Plan, _Function] = {}
         self.linked: set[str] = set()
+        self.registers = _vector_registers(features.split(","))
 
-    def load(self, schedules: Iterable[Schedule], team: Team | None) -> None:
+    def load(self, schedules: Iterable[Plan], team: Team | None) -> None:
         """The ranks of `team` pass the same schedules, and each compiles its share."""
         wanted = list(dict.fromkeys(schedules))
-        texts = {s: write_kernel(s) for s in wanted if s not in self.functions}
+        texts = {s: _written(s) for s in wanted if s not in self.functions}
         keys = {
             s: "k" + hashlib.sha256((self.host + text).encode()).hexdigest()[:40]
             for s, text in texts.items()
         }
         disk = KernelCache()
 
-        def machine_code(s: Schedule) -> bytes:
+        def machine_code(s: Plan) -> bytes:
             if (code := disk.get(keys[s])) is None:
                 module = llvm.parse_assembly(texts[s].replace("@kernel(", f"@{keys[s]}("))
                 module.triple = llvm.get_process_triple()
@@ -72,63 +70,20 @@ class _Compiler:
             self.functions[s] = _SIGNATURE(self.linker.get_function_address(key))
 
 
+def _written(plan: Plan) -> str:
+    return write_kernel(plan) if isinstance(plan, Schedule) else write_product(plan)
+
+
+def _vector_registers(features: Sequence[str]) -> Registers:
+    if "+avx512f" in features:
+        return Registers(32, 64)
+    return (
+        Registers(32, 16)
+        if "+neon" in features
+        else Registers(16, 32 if "+avx" in features else 16)
+    )
+
+
 @cache
-def _compiler() -> _Compiler:
+def compiler() -> _Compiler:
     return _Compiler()
-
-
-class _Call(partial[None]):
-    held: object  # what its addresses point to
-
-
-class NativeNest:
-    def __init__(self, nest: Nest, plan: Schedule, order: list[int]) -> None:
-        self.nest, self.plan, self.order = nest, plan, order
-        self.function = _compiler().functions[plan]
-        arguments = kernel_arguments(nest, plan, order)
-        self.arguments = struct.pack(f"{len(arguments)}q", *arguments)
-        self.buffers = buffers_of(nest)
-        self._pieces: dict[int, list[NativeNest]] = {}
-
-    def pieces(self, most: int) -> list[NativeNest]:
-        """Nests that do the same between them, and may run side by side."""
-        nest, plan, outermost = self.nest, self.plan, self.order[0]
-        if nest.is_scatter or nest.reductions == len(nest.extents):
-            return [self]
-        if most not in self._pieces:
-            runs = shares(nest.extents[outermost], most, 1 if plan.vector else plan.lanes)
-            self._pieces[most] = [
-                NativeNest(nest.narrowed(outermost, run), plan, self.order) for run in runs
-            ]
-        return self._pieces[most]
-
-    def __call__(self, arrays: Sequence[Array], tables: Sequence[RowMap], rows: int) -> None:
-        """Row r of the work uses row `tables[i].rows[r]` of `arrays[i]`."""
-        self.function(self.arguments, self._record(arrays, tables, rows))
-
-    def bound(self, arrays: Sequence[Array], tables: Sequence[RowMap], rows: int) -> Action:
-        call = _Call(self.function, self.arguments, self._record(arrays, tables, rows))
-        call.held = arrays, tables
-        return call
-
-    def _record(self, arrays: Sequence[Array], tables: Sequence[RowMap], rows: int) -> bytes:
-        call = [rows]
-        for buffer in self.buffers:
-            call += id(arrays[buffer]), tables[buffer].address
-        return struct.pack(f"{len(call)}q", *call)
-
-
-def compile_nests(
-    nests: Sequence[Nest], team: Team | None = None, *, vectorise: bool = True
-) -> list[NativeNest]:
-    scheduled = [schedule(nest, vectorise=vectorise) for nest in nests]
-    _compiler().load([s for s, _ in scheduled], team)
-    return [NativeNest(nest, *planned) for nest, planned in zip(nests, scheduled, strict=True)]
-
-
-def compile_for_any_extents(typical: Nest) -> Callable[[Nest], NativeNest]:
-    """For nests like `typical` but for their extents, and the strides that follow from those."""
-    wide, narrow = schedule(typical, may_tile=False), schedule(typical, vectorise=False)
-    _compiler().load([wide[0], narrow[0]], None)
-    loop, lanes = wide[1][wide[0].vector], wide[0].lanes
-    return lambda nest: NativeNest(nest, *(wide if nest.extents[loop] >= lanes else narrow))

@@ -1,11 +1,4 @@
-"""Write the function for a scheduled nest.
-
-    void kernel(i64 *arguments, Call *call)
-
-`arguments` are the schedule's. `call` holds the number of rows to compute and then, for each
-buffer, its NumPy array object and its table of rows. The loop over rows, which are devices, is
-added here, so no op needs a rule for it. Each node stands in the outermost loop that it can.
-"""
+"""Write the function for a scheduled nest. Each node stands in the outermost loop that it can."""
 
 from __future__ import annotations
 
@@ -14,25 +7,19 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from collsim.ir import DType
-from collsim.kernels.llvm import scalars
-from collsim.kernels.llvm.schedule import ANY_STRIDE, TILE, Schedule, dependencies
+from collsim.kernels.llvm import frame, scalars
+from collsim.kernels.llvm.schedule import ANY_STRIDE, TILE, Schedule, buffers_of, dependencies
 from collsim.kernels.llvm.tiles import fill_tile
 from collsim.kernels.llvm.writer import Reg, Writer, constant, element_type, integers
 from collsim.lower.body import regroupable_combiners
 
-# NumPy's C interface fixes where an array object keeps its data and its strides.
-_ARRAY_DATA = object.__basicsize__
-_ARRAY_STRIDES = _ARRAY_DATA + 24
 _ZERO = constant(0, "i64")
 
 
 def write_kernel(schedule: Schedule) -> str:
-    """The LLVM module, whose one function is named `@kernel`."""
     w = Writer()
     _Loops(w, schedule).write()
-    head = "define void @kernel(ptr noalias %arguments, ptr noalias %call) #0 {\nentry:"
-    tail = 'attributes #0 = { nounwind "min-legal-vector-width"="512" }'
-    return "\n".join([*w.globals, head, *w.lines, "  ret void", "}", tail])
+    return frame.module_of(w)
 
 
 def _stored_type(dtype: DType) -> str:
@@ -78,31 +65,15 @@ class _Loops:
             )
 
     def argument(self, position: int) -> Reg:
-        return self.field(Reg("%arguments", "ptr"), 8 * position, "i64")
-
-    def field(self, record: Reg, byte: int, element: str) -> Reg:
-        return self.w.load(self.w.offset(record, "i8", byte), element)
+        return frame.argument(self.w, position)
 
     def write(self) -> None:
-        w, call = self.w, Reg("%call", "ptr")
-        rows = self.field(call, 0, "i64")
-        loop = w.open_loop([_ZERO])
-        (row,) = loop.values
-        starts = {}
-        for buffer in sorted({a.buffer for a in self.nest.accesses if a.buffer is not None}):
-            array, table = (self.field(call, 8 + 16 * buffer + at, "ptr") for at in (0, 8))
-            row_bytes = w.load(self.field(array, _ARRAY_STRIDES, "ptr"), "i64")
-            skipped = w.binary("mul", w.load(w.offset(table, "i64", row), "i64"), row_bytes)
-            starts[buffer] = w.offset(self.field(array, _ARRAY_DATA, "ptr"), "i8", skipped)
-        positions = [
-            offset if access.buffer is None else self.moved(number, starts[access.buffer], offset)
-            for number, (access, offset) in enumerate(
-                zip(self.nest.accesses, self.offsets, strict=True)
-            )
-        ]
-        self.level(0, positions, [])
-        following = w.binary("add", row, 1)
-        w.close_loop(loop, [following], w.compare("slt", following, rows))
+        with frame.each_row(self.w, len(buffers_of(self.nest))) as starts:
+            positions = list(self.offsets)
+            for number, access in enumerate(self.nest.accesses):
+                if access.buffer is not None:
+                    positions[number] = self.moved(number, starts[access.buffer], positions[number])
+            self.level(0, positions, [])
 
     def moved(self, access: int, position: Reg, steps: Reg) -> Reg:
         if position.element == "ptr":
@@ -167,15 +138,13 @@ class _Loops:
     def tiled_loop(self, depth: int, positions: list[Reg]) -> None:
         """The last tile goes back to end at the extent, and repeats some points."""
         w, extent = self.w, self.extents[depth]
-        loop = w.open_loop([_ZERO])
-        start = w.intrinsic("smin", loop.values[0], w.binary("sub", extent, TILE))
-        for number, tile in self.tiles.items():
-            corner = self.moved(number, positions[number], start)
-            starts = self.lane_pointers(number, corner, self.schedule.lanes)
-            fill_tile(w, tile, starts, _stored_type(self.dtypes[number]), TILE)
-        self.loop(depth, positions, [], (start, w.binary("add", start, TILE)))
-        following = w.binary("add nuw nsw", loop.values[0], TILE)
-        w.close_loop(loop, [following], w.compare("slt", following, extent))
+        with w.counting(extent, TILE) as counter:
+            start = w.intrinsic("smin", counter, w.binary("sub", extent, TILE))
+            for number, tile in self.tiles.items():
+                corner = self.moved(number, positions[number], start)
+                starts = self.lane_pointers(number, corner, self.schedule.lanes)
+                fill_tile(w, tile, starts, _stored_type(self.dtypes[number]), TILE)
+            self.loop(depth, positions, [], (start, w.binary("add", start, TILE)))
 
     def define(self, number: int, positions: list[Reg]) -> None:
         w, node, vector = self.w, self.nest.body.nodes[number], self.schedule.vector
@@ -237,13 +206,13 @@ class _Loops:
             if lanes > 1 and self.vector_stride(accesses[0]) == len(stored):
                 in_turns = [lane + part * lanes for lane in range(lanes) for part in (0, 1)]
                 whole = w.shuffle(stored[0], in_turns, stored[1]) if stored[1:] else stored[0]
-                w.statement(f"store {whole}, {positions[accesses[0]]}, align 1")
+                w.store(whole, positions[accesses[0]])
                 continue
             for access, value in zip(accesses, stored, strict=True):
                 for lane, pointer in enumerate(
                     self.lane_pointers(access, positions[access], lanes)
                 ):
-                    w.statement(f"store {w.lane(value, lane)}, {pointer}, align 1")
+                    w.store(w.lane(value, lane), pointer)
 
     def displaced(self, positions: list[Reg]) -> list[Reg]:
         positions = list(positions)
@@ -297,16 +266,9 @@ class _Loops:
         return self.combine([self.values[init] for init in self.extras], totals)
 
     def scatter(self, positions: list[Reg]) -> None:
-        w = self.w
-        inside, after = w.name("b"), w.name("b")
         mask = self.values[self.extras[-1]] if self.nest.is_masked else constant(1, "i1")
-        w.statement(f"br {mask}, label %{inside}, label %{after}")
-        w.begin(inside)
-        positions = self.displaced(positions)
-        old = [
-            self.load(store, positions[store], self.schedule.lanes) for store in self.nest.stores
-        ]
-        new = self.combine(old, [self.wide[value] for value in self.stored])
-        self.store(positions, self.only_new(new, old))
-        w.statement(f"br label %{after}")
-        w.begin(after)
+        with self.w.only_if(mask):
+            positions, lanes = self.displaced(positions), self.schedule.lanes
+            old = [self.load(store, positions[store], lanes) for store in self.nest.stores]
+            new = self.combine(old, [self.wide[value] for value in self.stored])
+            self.store(positions, self.only_new(new, old))

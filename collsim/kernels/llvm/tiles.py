@@ -29,5 +29,4 @@ def fill_tile(w: Writer, tile: Reg, starts: Sequence[Reg], element: str, length:
             pointers = (w.offset(start, element, step) for start in starts[lane : lane + _SIDE])
             square = transposed(w, [w.load(pointer, element, _SIDE) for pointer in pointers])
             for row, vector in enumerate(square, step):
-                place = w.offset(tile, element, row * len(starts) + lane)
-                w.statement(f"store {vector}, {place}, align 1")
+                w.store(vector, w.offset(tile, element, row * len(starts) + lane))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -173,6 +174,26 @@ class Writer:
 
     def load(self, pointer: Reg, element: str, lanes: int = 1) -> Reg:
         return self.emit(f"load {vector_type(element, lanes)}, {pointer}, align 1", element, lanes)
+
+    def store(self, value: Reg, pointer: Reg) -> None:
+        self.statement(f"store {value}, {pointer}, align 1")
+
+    @contextmanager
+    def only_if(self, condition: Reg) -> Iterator[None]:
+        inside, after = self.name("b"), self.name("b")
+        self.statement(f"br {condition}, label %{inside}, label %{after}")
+        self.begin(inside)
+        yield
+        self.statement(f"br label %{after}")
+        self.begin(after)
+
+    @contextmanager
+    def counting(self, stop: Reg, step: Reg | int = 1) -> Iterator[Reg]:
+        """A loop from 0 that runs at least once."""
+        loop = self.open_loop([constant(0, "i64")])
+        yield loop.values[0]
+        following = self.binary("add nuw nsw", loop.values[0], step)
+        self.close_loop(loop, [following], self.compare("slt", following, stop))
 
     def open_loop(self, carried: Sequence[Reg]) -> OpenLoop:
         """Start a loop that runs at least once. Its `values` are the carried ones inside it."""

@@ -1,0 +1,116 @@
+"""Nests and matrix products as machine code that can be called on arrays."""
+
+from __future__ import annotations
+
+import math
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from collsim.ir import Array
+from collsim.kernels.buffer import RowMap
+from collsim.kernels.crew import shares
+from collsim.kernels.llvm.compiler import Plan, compiler
+from collsim.kernels.llvm.schedule import Schedule, buffers_of, kernel_arguments, schedule
+from collsim.kernels.llvm.tiling import M, N, Tiling, by_rows, product_arguments, tiling
+from collsim.kernels.team import Team
+from collsim.kernels.work import Action
+from collsim.lower.nest import Nest, Product
+
+
+class _Call(partial[None]):
+    held: object  # what its addresses point to
+
+
+class Native(ABC):
+    def __init__(
+        self, plan: Plan, arguments: Sequence[int], buffers: Sequence[int], points: int
+    ) -> None:
+        self.function = compiler().functions[plan]
+        self.arguments = struct.pack(f"{len(arguments)}q", *arguments)
+        self.buffers = buffers
+        self.points = points
+        self._pieces: dict[int, Sequence[Native]] = {}
+
+    def pieces(self, most: int) -> Sequence[Native]:
+        """Kernels that do the same between them, and may run side by side."""
+        if most not in self._pieces:
+            self._pieces[most] = self._cut(most)
+        return self._pieces[most]
+
+    @abstractmethod
+    def _cut(self, most: int) -> Sequence[Native]: ...
+
+    def __call__(self, arrays: Sequence[Array], tables: Sequence[RowMap], rows: int) -> None:
+        """Row r of the work uses row `tables[i].rows[r]` of `arrays[i]`."""
+        self.function(self.arguments, self._record(arrays, tables, rows))
+
+    def bound(self, arrays: Sequence[Array], tables: Sequence[RowMap], rows: int) -> Action:
+        call = _Call(self.function, self.arguments, self._record(arrays, tables, rows))
+        call.held = arrays, tables
+        return call
+
+    def _record(self, arrays: Sequence[Array], tables: Sequence[RowMap], rows: int) -> bytes:
+        call = [rows]
+        for buffer in self.buffers:
+            call += id(arrays[buffer]), tables[buffer].address
+        return struct.pack(f"{len(call)}q", *call)
+
+
+class NativeNest(Native):
+    def __init__(self, nest: Nest, plan: Schedule, order: list[int]) -> None:
+        super().__init__(plan, kernel_arguments(nest, plan, order), buffers_of(nest), nest.points)
+        self.nest, self.plan, self.order = nest, plan, order
+
+    def _cut(self, most: int) -> Sequence[Native]:
+        nest, plan, outermost = self.nest, self.plan, self.order[0]
+        if nest.is_scatter or nest.reductions == len(nest.extents):
+            return [self]
+        runs = shares(nest.extents[outermost], most, 1 if plan.vector else plan.lanes)
+        return [NativeNest(nest.narrowed(outermost, run), plan, self.order) for run in runs]
+
+
+class NativeProduct(Native):
+    """Its arrays are the left operand, the right operand and the result."""
+
+    def __init__(self, product: Product, tiles: Tiling) -> None:
+        buffers = [a.buffer for a in product.accesses if a.buffer is not None]
+        arguments = product_arguments(product, tiles)
+        super().__init__(tiles, arguments, buffers, math.prod(product.extents))
+        self.product, self.tiles = product, tiles
+
+    def _cut(self, most: int) -> Sequence[Native]:
+        extents, tiles = self.product.extents, self.tiles
+        units = dict.fromkeys(range(-len(extents), M), 1)
+        # Every piece reads the whole of the operand that is not cut, which should be the smaller.
+        units |= {M: tiles.height} if extents[M] > extents[N] else {N: tiles.width}
+        cuts = {loop: shares(extents[loop], most, unit) for loop, unit in units.items()}
+        loop = max(cuts, key=lambda loop: len(cuts[loop]))
+        return [NativeProduct(self.product.narrowed(loop, run), tiles) for run in cuts[loop]]
+
+
+def compile_products(
+    products: Sequence[tuple[Product, int]], team: Team | None = None
+) -> list[NativeProduct]:
+    """Each comes with the size of its elements."""
+    turned = [(by_rows(product), itemsize) for product, itemsize in products]
+    tilings = [tiling(*each, compiler().registers) for each in turned]
+    compiler().load(tilings, team)
+    return [NativeProduct(p, tiles) for (p, _), tiles in zip(turned, tilings, strict=True)]
+
+
+def compile_nests(
+    nests: Sequence[Nest], team: Team | None = None, *, vectorise: bool = True
+) -> list[NativeNest]:
+    scheduled = [schedule(nest, vectorise=vectorise) for nest in nests]
+    compiler().load([s for s, _ in scheduled], team)
+    return [NativeNest(nest, *planned) for nest, planned in zip(nests, scheduled, strict=True)]
+
+
+def compile_for_any_extents(typical: Nest) -> Callable[[Nest], NativeNest]:
+    """For nests like `typical` but for their extents, and the strides that follow from those."""
+    wide, narrow = schedule(typical, may_tile=False), schedule(typical, vectorise=False)
+    compiler().load([wide[0], narrow[0]], None)
+    loop, lanes = wide[1][wide[0].vector], wide[0].lanes
+    return lambda nest: NativeNest(nest, *(wide if nest.extents[loop] >= lanes else narrow))
