@@ -26,6 +26,7 @@ from collsim.kernels.llvm.tiling import (
 )
 from collsim.kernels.llvm.writer import Reg, Writer, constant, integers
 
+_LINE_BYTES, _STEPS_AHEAD = 64, 8  # the CPU does not foresee reads that are far apart
 _NULL = Reg("null", "ptr")
 _ACROSS = M, N  # the loop that each operand has besides K
 
@@ -140,6 +141,9 @@ class _Product:
         with w.counting(depth) as k, self.places(loop, run) as place:
             source = self.at(self.at(matrix, k, self.strides[operand][K]), place.first)
             panel = self.panel(operand, matrix, place, depth)
+            later = self.at(source, _STEPS_AHEAD, self.strides[operand][K])
+            for at in range(0, self.sides[loop], _LINE_BYTES // self.tiles.itemsize):
+                w.prefetch(self.at(later, at))
             line = w.load(source, self.tiles.element, self.sides[loop])
             w.store(line, self.at(panel.start, k, panel.down))
 
@@ -152,6 +156,8 @@ class _Product:
             target = self.at(self.panel(operand, matrix, place, depth).start, column)
             with w.counting(depth, side) as counter:
                 k = w.intrinsic("smin", counter, w.binary("sub", depth, side))
+                for line in lines:
+                    w.prefetch(self.at(self.at(line, k), side, across))
                 square = [w.load(self.at(line, k), self.tiles.element, side) for line in lines]
                 for step, vector in enumerate(transposed(w, square)):
                     w.store(vector, self.at(self.at(target, k, width), step * width))

@@ -178,6 +178,11 @@ class Writer:
     def store(self, value: Reg, pointer: Reg) -> None:
         self.statement(f"store {value}, {pointer}, align 1")
 
+    def prefetch(self, pointer: Reg) -> None:
+        """Any address will do, since it is only a hint."""
+        self.globals["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
+        self.statement(f"call void @llvm.prefetch.p0({pointer}, i32 0, i32 3, i32 1)")
+
     @contextmanager
     def only_if(self, condition: Reg) -> Iterator[None]:
         inside, after = self.name("b"), self.name("b")
