@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -50,6 +51,9 @@ _LOADING_LLVM = 0.08
 _COMPILING = 0.008
 _NUMPY_CALL = 6e-6
 _NUMPY_ELEMENT = 0.7e-9
+_COMPILING_TILES = 0.1  # for a program's products, which share a few kernels
+_BLAS_CALL = 1e-6  # this and the next are what tiles save
+_BLAS_MULTIPLY_ADD = 0.003e-9
 
 
 class Engine:
@@ -70,7 +74,8 @@ class Engine:
         self._kernels: dict[Op, Kernel] = {}
         self._reducers: dict[Op, Reducer] = {}
         runs: Counter[nest.Nest] = Counter()
-        nest_ops, product_ops = [], []
+        products: Counter[Op] = Counter()
+        nest_ops = []
         for op, count in _ops_with_counts(body, repeat):
             with located(op.location):
                 if op.definition is nest.loop_nest:
@@ -79,7 +84,7 @@ class Engine:
                         dict.fromkeys(_judged(op) if choice == "auto" else op["nests"], count)
                     )
                 elif op.definition is nest.matrix_product:
-                    product_ops.append(op)
+                    products[op] = count
                 elif op.definition in (mhlo.all_reduce, mhlo.reduce_scatter):
                     self._reducers[op] = Reducer(op.regions[0], choice)
                 elif op.definition not in _RUNTIME_OPS and not op.definition.has(Trait.COLLECTIVE):
@@ -100,8 +105,9 @@ class Engine:
         for op in nest_ops:
             kernel = nest_kernel(op, [loops.get(n) or NumpyNest(n) for n in op["nests"]], self.crew)
             self._kernels[op] = with_shortcut(op, kernel)
-        tiled = _compiled_products(product_ops, team) if native or choice == "jit" else {}
-        for op in product_ops:
+        is_tiled = choice == "jit" or (native and (repeat > 1 or _worth_tiling(products, devices)))
+        tiled = _compiled_products(list(products), team) if is_tiled else {}
+        for op in products:
             self._kernels[op] = product_kernel(op, tiled.get(op), self.crew)
 
     def kernel(self, op: Op) -> Kernel:
@@ -143,6 +149,16 @@ def _worth_compiling(runs: Mapping[nest.Nest, int], devices: int) -> list[nest.N
     if sum(savings.values()) < _LOADING_LLVM:
         return []
     return [loops for loops in runs if (loops.body, loops.combiner) in savings]
+
+
+def _worth_tiling(runs: Mapping[Op, int], devices: int) -> bool:
+    saved = 0.0
+    for op, count in runs.items():
+        if probe.FOR_PROBES not in op.annotations:
+            extents = op["product"].extents
+            each = _BLAS_CALL + _BLAS_MULTIPLY_ADD * math.prod(extents[-3:])
+            saved += count * devices * math.prod(extents[:-3]) * each
+    return saved > _COMPILING_TILES
 
 
 def _compiled_products(ops: Sequence[Op], team: Team | None) -> Mapping[Op, Native]:

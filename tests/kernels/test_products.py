@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from one_device import run, shape
+from one_device import program, run, shape
 
 import collsim
-from collsim.kernels import calls, crew
+from collsim.kernels import calls, crew, engine
 from collsim.kernels.llvm import native
 from collsim.kernels.llvm.compiler import compiler
 from collsim.kernels.llvm.tiling import Registers
@@ -124,3 +124,15 @@ def test_the_bits_depend_on_neither_threads_nor_the_other_rows(seed, monkeypatch
     np.testing.assert_allclose(alone, x.astype("f8") @ y, rtol=2e-6)
     np.testing.assert_array_equal(shared, alone)
     np.testing.assert_array_equal(corner, alone[:, -5:, -17:])
+
+
+@pytest.mark.parametrize(("repeat", "is_tiled"), [(1, False), (2, True)])
+def test_one_short_step_does_not_wait_for_tiles_to_compile(repeat, is_tiled, tilings, monkeypatch):
+    monkeypatch.setattr(engine, "_worth_compiling", lambda runs, devices: list(runs))
+    x = np.ones((1, 32, 32), "f4")
+    body = dot(x, x)[0] + f"\nn = {shape(x)} negate(d)"
+
+    result = collsim.run(program(body, x, x), [x[None], x[None]], repeat=repeat)
+
+    np.testing.assert_array_equal(result.outputs[0], -32)
+    assert bool(tilings) == is_tiled
