@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeAlias
+
+from msgspec import Struct
 
 from collsim.api.options import RunOptions
 from collsim.collectives.algorithms.choice import Choice, has_schedules
@@ -25,8 +26,7 @@ ENTRY_POINT_GROUP = "collsim.algorithms"
 _EVERY = "default"
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(Struct, frozen=True):
     target: str  # `default`, a kind of collective, or an instruction
     algorithm: str
     location: Location | None = None

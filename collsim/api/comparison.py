@@ -6,10 +6,10 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from collsim.api.arrays import ArraySource, NamedArrays, storable
 from collsim.api.jax_objects import JaxProgram
@@ -25,8 +25,7 @@ from collsim.kernels.buffer import Buffer
 from collsim.runtime import World
 
 
-@dataclass(frozen=True)
-class Comparison:
+class Comparison(Struct, frozen=True):
     rtol: float
     atol: float
     compared: int  # results that had an expected array

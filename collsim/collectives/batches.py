@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
 
 import numpy as np
+from msgspec import Struct
 
 from collsim.collectives.devices import Groups, Party
 from collsim.collectives.folding import Freedom
@@ -17,8 +17,7 @@ from collsim.ir import Array
 from collsim.kernels.buffer import RowMap, row_map, values_in
 
 
-@dataclass(frozen=True, eq=False)
-class Batch:
+class Batch(Struct, frozen=True, eq=False):
     """Groups that are folded on this rank, a row each, and then reduced over `ranks`."""
 
     rows: int
@@ -33,8 +32,7 @@ class Batch:
     unfolded: slice | None = None  # the source rows, if they already are the batch's rows
 
 
-@dataclass(frozen=True, eq=False)
-class Batches:
+class Batches(Struct, frozen=True, eq=False):
     batches: list[Batch]
     rows: int
     result: RowMap

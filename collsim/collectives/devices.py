@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import numpy.typing as npt
+from msgspec import Struct
 
 from collsim.ir import Array
 
@@ -18,8 +18,7 @@ def _packed(ids: npt.ArrayLike) -> bytes:
     return np.asarray(ids, np.int64).tobytes()
 
 
-@dataclass(frozen=True)
-class Groups:
+class Groups(Struct, frozen=True, dict=True):
     """Disjoint groups of device ids, each in the order that the program gives its members."""
 
     packed_members: bytes
@@ -64,8 +63,7 @@ class Groups:
         return Groups.of(self.members[chosen[self.group_of_member]], self.sizes[chosen])
 
 
-@dataclass(frozen=True)
-class Pairs:
+class Pairs(Struct, frozen=True, dict=True):
     """Device `sources[i]` sends to device `targets[i]`."""
 
     packed_sources: bytes
@@ -90,8 +88,7 @@ class Pairs:
         return Pairs.of(self.sources[chosen], self.targets[chosen])
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(Struct, frozen=True, dict=True):
     """Devices in contiguous blocks. The first ranks take the remainder, so only the last ranks
     can be left with none."""
 
@@ -112,8 +109,7 @@ class Placement:
         return np.repeat(self.busy_ranks, [len(self.block(rank)) for rank in self.busy_ranks])
 
 
-@dataclass(frozen=True)
-class Party:
+class Party(Struct, frozen=True, dict=True):
     """The devices of one rank that take part in a collective, in the order of its buffers."""
 
     placement: Placement

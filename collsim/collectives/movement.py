@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import zip_longest
 
 import numpy as np
+from msgspec import Struct
 
 from collsim.collectives import routes
 from collsim.collectives.base import Collective, around
@@ -69,8 +69,7 @@ class AllGather(Collective[Groups]):
         return results
 
 
-@dataclass(frozen=True)
-class _OperandsAsBlocks:
+class _OperandsAsBlocks(Struct, frozen=True):
     """Cell (i, j) is operand j of device i, left where it is."""
 
     operands: Sequence[Buffer]

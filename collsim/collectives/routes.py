@@ -7,11 +7,12 @@ same order, which follows from the groups alone.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, Protocol
 
 import numpy as np
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from collsim.collectives.devices import Groups, Pairs, Party
 from collsim.collectives.wire import Wire
@@ -26,8 +27,7 @@ class Source(Protocol):
     def __getitem__(self, cell: Any, /) -> Array: ...
 
 
-@dataclass(frozen=True, eq=False)
-class Cells:
+class Cells(Struct, frozen=True, eq=False, dict=True):
     rows: Array
     columns: Array
 
@@ -45,8 +45,7 @@ class Cells:
         return self.each if one_by_one or len(self) < 2 else [(self.rows, self.columns)]
 
 
-@dataclass
-class Delivery:
+class Delivery(Struct):
     """Transfers under way, and the arrivals that must then be put in their places."""
 
     wire: Wire
@@ -58,8 +57,7 @@ class Delivery:
             self.wire.work.do(target.__setitem__, index, arrived)
 
 
-@dataclass(frozen=True, eq=False)
-class Route:
+class Route(Struct, frozen=True, eq=False, dict=True):
     rows: int  # of the target
     result: RowMap
     copied_from: Cells

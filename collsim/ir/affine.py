@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
+
+from msgspec import Struct
 
 from collsim.ir.types import Shape
 
 
-@dataclass(frozen=True, slots=True)
-class Affine:
+class Affine(Struct, frozen=True):
     """`offset + sum(coefficient * loop index)`, with terms (loop, coefficient) sorted by loop."""
 
     terms: tuple[tuple[int, int], ...] = ()
@@ -75,8 +75,7 @@ def row_major_strides(dims: Sequence[int]) -> list[int]:
     return strides
 
 
-@dataclass(frozen=True, slots=True)
-class IndexMap:
+class IndexMap(Struct, frozen=True):
     """An op as a loop nest: each point reads one element of every operand, and feeds one element
     of every result. Points that differ only in `reductions` loops feed the same element."""
 
@@ -107,8 +106,7 @@ class IndexMap:
 Labels: TypeAlias = tuple[int | None, ...]  # one for each dimension of a tensor
 
 
-@dataclass(frozen=True, slots=True)
-class DimensionMap:
+class DimensionMap(Struct, frozen=True):
     """Dimensions with one label, as in an einsum, can be cut into blocks together, and the op
     applied block by block. One with no label must stay whole. Blocks of a `reductions` label give
     partial results, and those of a `shifted` label do not simply line up."""

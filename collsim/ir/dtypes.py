@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import ml_dtypes
 import numpy as np
 import numpy.typing as npt
+from msgspec import Struct
 
 Array: TypeAlias = npt.NDArray[Any]
 Kind: TypeAlias = Literal["pred", "signed", "unsigned", "float", "complex"]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class DType:
+class DType(Struct, frozen=True, eq=False):
     """There is one instance for each type, so compare with `is` or `==` alike."""
 
     name: str  # as HLO spells it

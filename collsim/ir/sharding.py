@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from msgspec import Struct
 
 from collsim.ir.dtypes import Array
 
 
-@dataclass(frozen=True, slots=True)
-class Sharding:
+class Sharding(Struct, frozen=True):
     """`tiled` cuts dimension d into `tiles[d]` parts. `devices` lists the owners of the tiles in
     row-major order over `tiles + subgroup_sizes`; `maximal` has one owner of everything."""
 

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
 from typing import TypeAlias, cast
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from collsim import limits
 from collsim.errors import Invalid
 from collsim.ir.dtypes import DType
 
 
-@dataclass(frozen=True, slots=True)
-class Dynamic:
+class Dynamic(Struct, frozen=True):
     """An extent that is known only at run time. Two with the same non-empty symbol are equal."""
 
     bound: int | None = None
@@ -27,8 +28,7 @@ Dim: TypeAlias = int | Dynamic
 Shape: TypeAlias = tuple[Dim, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class SparseEncoding:
+class SparseEncoding(Struct, frozen=True):
     """Level i stores dimension `order[i]` in the format `levels[i]`, such as `compressed`."""
 
     levels: tuple[str, ...]
@@ -37,8 +37,7 @@ class SparseEncoding:
     coordinate_bits: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class TensorType:
+class TensorType(Struct, frozen=True):
     shape: Shape
     dtype: DType
     encoding: SparseEncoding | None = None
@@ -79,8 +78,7 @@ class TensorType:
         return replace(self, dtype=dtype)
 
 
-@dataclass(frozen=True, slots=True)
-class OpaqueType:
+class OpaqueType(Struct, frozen=True):
     """A value that orders ops and holds no data."""
 
     name: str

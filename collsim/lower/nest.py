@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from collsim.ir import TensorType, Trait, Type, op
 from collsim.lower.body import Body
@@ -20,8 +22,7 @@ class Access(NamedTuple):
     offset: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Nest:
+class Nest(Struct, frozen=True):
     """The buffers are the op's results, then its operands. The body's first results are one value
     for each of `stores`, and what becomes of them depends on the kind of nest:
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from collsim.dialects import linalg, scalar, tensor
 from collsim.ir import Op, Region, TensorType, Value
@@ -99,8 +100,7 @@ def updated_operands(op: Op) -> tuple[Value, ...]:
     return op.operands[: len(op.results)] if op.definition is linalg.scatter else ()
 
 
-@dataclass(slots=True)
-class _Recipe:
+class _Recipe(Struct):
     """What it takes to recompute an element."""
 
     arrays: int = 1  # how many arrays of the value's own size are read
@@ -108,8 +108,7 @@ class _Recipe:
     depth: int = 0
 
 
-@dataclass(slots=True)
-class _Demand:
+class _Demand(Struct):
     """Where a value is needed."""
 
     user: Hashable = None  # one way of indexing it in one kernel, or _MANY

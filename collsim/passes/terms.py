@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeAlias
+
+from msgspec import Struct
 
 from collsim.dialects import mhlo
 from collsim.ir import Builder, DType, OpDef, Value
@@ -25,8 +26,7 @@ def _comparison(direction: str) -> Callable[[Term, Operand], Term]:
     return lambda x, y: Term(x.b, Arithmetic(x.b).compare(x.value, direction, x.like(y).value))
 
 
-@dataclass(frozen=True, eq=False)
-class Term:
+class Term(Struct, frozen=True, eq=False):
     """A Python number beside a term stands for a constant of the term's type."""
 
     b: Builder

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from collsim.ir import Array
 from collsim.kernels.buffer import Buffer, merge
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class _Parked:
+class _Parked(Struct, frozen=True, eq=False):
     """A value that was left whole when its cohort split, in the hope that all parts come back."""
 
     buffer: Buffer
@@ -25,8 +24,7 @@ class _Parked:
         return self.buffer.take(np.searchsorted(self.devices, devices))
 
 
-@dataclass(eq=False, slots=True)
-class Cohort:
+class Cohort(Struct, eq=False):
     devices: Array  # ascending
     block: int
     slots: list[Any]  # each a Buffer, None, or below the block's floor a parked value

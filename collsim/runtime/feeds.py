@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import Struct, field
 
 from collsim.dialects import mhlo
 from collsim.errors import Invalid
@@ -34,8 +34,7 @@ class Infed(NamedTuple):
     rows: Array  # those of this rank's devices
 
 
-@dataclass(frozen=True)
-class Feeds:
+class Feeds(Struct, frozen=True):
     """What the host offers to each execution."""
 
     infeed: Sequence[Infed] = ()

@@ -6,9 +6,9 @@ Every rank keeps the same entries in the same order, but only its own devices' d
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec import Struct, field
 
 from collsim.collectives.devices import Pairs, Party
 from collsim.collectives.transfers import Transfer
@@ -21,8 +21,7 @@ from collsim.runtime.plan import Meet, Post, Wait
 from collsim.runtime.roster import Roster
 
 
-@dataclass(eq=False)
-class Entry:
+class Entry(Struct, eq=False):
     """One instruction, as some devices posted it. The masks are over all devices of the grid."""
 
     block: int

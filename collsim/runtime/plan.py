@@ -7,10 +7,10 @@ Blocks are numbered in program order: the way out of a loop or branch comes afte
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from msgspec import Struct, field
 
 from collsim.collectives.catalog import AnyCollective
 from collsim.collectives.slices import RaggedAllToAll
@@ -36,13 +36,11 @@ class Step(NamedTuple):
     op: Op
 
 
-@dataclass(eq=False, repr=False)
-class Jump:
+class Jump(Struct, eq=False):
     target: int
 
 
-@dataclass(eq=False, repr=False)
-class Branch:
+class Branch(Struct, eq=False):
     """Go to `targets[selector]`, or to the last if that is out of range."""
 
     selector: int
@@ -64,28 +62,24 @@ class Branch:
         return choices
 
 
-@dataclass(eq=False, repr=False)
-class Diverge:
+class Diverge(Struct, eq=False):
     """From here, devices may reach collectives at different times, or not at all."""
 
 
-@dataclass(eq=False, repr=False)
-class Join:
+class Join(Struct, eq=False):
     """Wait for the cohorts that are still inside a divergent op, for as long as they can go on."""
 
     first: int  # block of the op
 
 
-@dataclass(eq=False, repr=False)
-class Identify:
+class Identify(Struct, eq=False):
     """Each device learns its replica or partition."""
 
     op: Op
     result: int
 
 
-@dataclass(eq=False, repr=False)
-class Meet:
+class Meet(Struct, eq=False):
     collective: AnyCollective
     operands: Slots
     results: Slots
@@ -96,13 +90,11 @@ class Meet:
     may_detach: bool = False  # it is asynchronous, and a `Wait` follows
 
 
-@dataclass(eq=False, repr=False)
 class Post(Meet):
     """A send or a recv. The device goes on without meeting anyone."""
 
 
-@dataclass(eq=False, repr=False)
-class Wait:
+class Wait(Struct, eq=False):
     """A `-done`. What has arrived takes the place of the values in `results`."""
 
     op: Op
@@ -117,8 +109,7 @@ class Wait:
         return self.op.definition is not mhlo.async_done
 
 
-@dataclass(eq=False, repr=False)
-class Feed:
+class Feed(Struct, eq=False):
     """An infeed or an outfeed."""
 
     op: Op
@@ -127,16 +118,14 @@ class Feed:
     dead: Slots
 
 
-@dataclass(eq=False, repr=False)
-class Finish:
+class Finish(Struct, eq=False):
     results: Slots
 
 
 Exit: TypeAlias = Jump | Branch | Diverge | Join | Identify | Meet | Wait | Feed | Finish
 
 
-@dataclass(eq=False, repr=False)
-class Block:
+class Block(Struct, eq=False):
     """Unless its exit says otherwise, the next block follows."""
 
     # Slots below this belong to the code around the innermost divergent op, which never reads them.
@@ -149,8 +138,7 @@ class Block:
     exit: Exit = field(default_factory=lambda: Finish(()))
 
 
-@dataclass(eq=False, repr=False)
-class Plan:
+class Plan(Struct, eq=False):
     """The inputs go in the first slots."""
 
     blocks: list[Block]

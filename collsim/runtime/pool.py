@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from collsim.ir import Array
 from collsim.runtime.pages import Pages
@@ -22,8 +22,7 @@ class Site(NamedTuple):
     request: int
 
 
-@dataclass(eq=False, slots=True)
-class _Piece:
+class _Piece(Struct, eq=False):
     memory: Array
     size: int
     site: Site | None  # that took it last; None if it came from elsewhere, and is not ours to reuse

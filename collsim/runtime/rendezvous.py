@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from collsim.collectives.devices import Groups, Pairs
 from collsim.ir import Array
@@ -15,8 +15,7 @@ from collsim.runtime.ledger import Entry
 from collsim.runtime.plan import Meet, Plan, Post
 
 
-@dataclass(frozen=True)
-class Meeting:
+class Meeting(Struct, frozen=True):
     """A collective among some of its peers. The masks are over all devices of the grid."""
 
     meet: Meet

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct, field
 
 from collsim.errors import Invalid
 from collsim.ir import Op
@@ -43,8 +44,7 @@ def can_replay(block: Block) -> bool:
     return is_plain and all(isinstance(step.kernel, Recordable) for step in block.steps)
 
 
-@dataclass(eq=False, slots=True)
-class _Stretch:
+class _Stretch(Struct, eq=False):
     """It ends at the exit of block `end`, with `slots`."""
 
     actions: list[Action]

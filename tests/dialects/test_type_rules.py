@@ -1,10 +1,10 @@
 import contextlib
 import random
-from dataclasses import replace
 
 import pytest
 from dialects import mhlo_cases as c
 from dialects.mhlo_cases import case, groups, region, types
+from msgspec.structs import replace
 
 from collsim.dialects import mhlo
 from collsim.errors import InputError

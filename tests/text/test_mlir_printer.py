@@ -3,7 +3,6 @@
 import re
 import shutil
 import subprocess
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ import pytest
 from dialects import mhlo_cases as c
 from jax.interpreters.mlir import make_ir_context
 from jaxlib.mlir import ir as upstream
+from msgspec.structs import replace
 
 import collsim
 from collsim.dialects import mhlo

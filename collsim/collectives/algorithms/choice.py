@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
+
+from msgspec import Struct, field
 
 from collsim.collectives import catalog
 from collsim.collectives.algorithms.reducers import Doubts, probe
@@ -25,8 +26,7 @@ if TYPE_CHECKING:
     from collsim.collectives.algorithms.catalog import Algorithm
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(Struct, frozen=True):
     """None stands for `mpi`, which leaves the algorithm to the library."""
 
     by_kind: Mapping[str, Algorithm | None] = field(default_factory=dict)

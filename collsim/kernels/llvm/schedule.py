@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from collsim.kernels.llvm.scalars import is_lane_by_lane
 from collsim.lower.body import regroupable_combiners
@@ -21,8 +23,7 @@ _SHUFFLED = (-1, 2)  # strides of the vector loop that whole loads can serve
 _LONGEST_RUNNING_SUM = 2048  # beyond it a sum goes in blocks, so that rounding cannot build up
 
 
-@dataclass(frozen=True, slots=True)
-class Schedule:
+class Schedule(Struct, frozen=True):
     nest: Nest  # with no extents or offsets, and with ANY_STRIDE for most strides
     vector: int  # the loop that steps by `lanes`
     lanes: int

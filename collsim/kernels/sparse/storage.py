@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from collsim.dialects.sparse_tensor import level_formats
 from collsim.errors import Invalid
@@ -24,8 +24,7 @@ class Level(NamedTuple):
     coordinates: Array | None = None
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class LevelStorage:
+class LevelStorage(Struct, frozen=True, eq=False):
     """It never changes, so devices and buffers share it freely."""
 
     shape: tuple[int, ...]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
+
+from msgspec import Struct
 
 
 class Unknown(NamedTuple):
@@ -20,8 +21,7 @@ _Monomial: TypeAlias = frozenset[tuple[Unknown, int]]  # each unknown, with its 
 _NO_UNKNOWNS: _Monomial = frozenset()
 
 
-@dataclass(frozen=True, slots=True)
-class Expression:
+class Expression(Struct, frozen=True):
     terms: frozenset[tuple[_Monomial, int]]
 
     @staticmethod

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from collsim.errors import Location
 from collsim.text.hlo.scanner import NAME, without_comments
@@ -31,8 +32,7 @@ def names_in(value: str) -> list[str]:
     return _NAME.findall(without_comments(value))
 
 
-@dataclass(eq=False, slots=True)
-class Instruction:
+class Instruction(Struct, eq=False):
     name: str
     shape: Shape | None  # None where the text leaves it to be inferred
     opcode: str
@@ -58,14 +58,12 @@ class Instruction:
         ]
 
 
-@dataclass(frozen=True, slots=True)
-class Signature:
+class Signature(Struct, frozen=True):
     parameters: list[tuple[str, Shape]]
     result: Shape
 
 
-@dataclass(eq=False, slots=True)
-class Computation:
+class Computation(Struct, eq=False):
     name: str
     signature: Signature | None
     instructions: dict[str, Instruction]  # in the order written
@@ -74,8 +72,7 @@ class Computation:
     attributes: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(eq=False, slots=True)
-class HloModule:
+class HloModule(Struct, eq=False):
     name: str
     attributes: dict[str, str]
     tables: dict[str, dict[int, str]]  # FileNames, FunctionNames, FileLocations, StackFrames
