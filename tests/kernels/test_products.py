@@ -5,11 +5,11 @@ import pytest
 from one_device import program, run, shape
 
 import collsim
+from collsim import host
 from collsim.kernels import calls, crew, engine
 from collsim.kernels.llvm import native
 from collsim.kernels.llvm.compiler import compiler
 from collsim.kernels.llvm.tiling import Registers
-from collsim.runtime import host
 
 CPUS = [Registers(32, 64), Registers(16, 32), Registers(32, 16), Registers(16, 16)]
 
@@ -59,6 +59,22 @@ def test_a_long_sum_whose_last_block_would_be_short(depth, guarded):
     got = run(*dot(x, y, turns=(False, True, False)), engine="jit")
 
     np.testing.assert_array_equal(got, x @ y)
+
+
+@pytest.mark.parametrize("seed", range(32))
+def test_sides_that_end_just_after_a_block(seed, guarded, monkeypatch):
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(compiler(), "registers", CPUS[seed // 8])
+    monkeypatch.setattr(host, "thread_count", lambda cores: 1)  # threads would move the blocks
+    dtype, turns = np.dtype(rng.choice(["f4", "f8"])), [bool(seed >> bit & 1) for bit in range(3)]
+    depth = rng.choice([2, 3]) * 1024 // dtype.itemsize
+    rows, columns = rng.choice([96, 192, 256, 512], 2) + rng.integers(1, 8, 2)
+    x = rng.integers(-9, 9, (1, rows, depth)).astype(dtype)
+    y = rng.integers(-9, 9, (1, depth, columns)).astype(dtype)
+
+    got = run(*dot(x, y, turns=turns), engine="jit")
+
+    np.testing.assert_array_equal(got, (x @ y).swapaxes(1, 2) if turns[2] else x @ y)
 
 
 def test_slices_are_read_where_they_lie(guarded):

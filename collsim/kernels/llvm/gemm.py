@@ -185,16 +185,19 @@ class _Product:
         corner = self.at(self.at(result, row.first, down), column.first)
         spots = [divmod(number, tiles.vectors) for number in range(len(totals))]
         targets = [self.at(self.at(corner, i, down), v * tiles.lanes) for i, v in spots]
-        with w.only_if(w.compare("eq", k, 0) if tiles.accumulates else constant(1, "i1")):
+        # Repeated columns may belong to the block before, whose sums are complete.
+        has_old = w.binary("or", k, column.repeated) if tiles.accumulates else constant(0, "i64")
+        with w.only_if(w.compare("eq", has_old, 0)):
             for total, target in zip(totals, targets, strict=True):
                 w.store(total, target)
         if not tiles.accumulates:
             return
-        with w.only_if(w.compare("ne", k, 0)):
+        with w.only_if(w.compare("ne", has_old, 0)):
+            is_first = w.splat(w.compare("eq", k, 0), tiles.lanes)
             skipped = w.splat(w.resize(column.repeated, "i32"), tiles.lanes)
             for total, target, (i, v) in zip(totals, targets, spots, strict=True):
                 lanes = integers(range(v * tiles.lanes, (v + 1) * tiles.lanes), "i32")
                 with w.only_if(w.compare("sle", row.repeated, i)):
                     old = w.load(target, tiles.element, tiles.lanes)
-                    new = w.binary("fadd", old, total)
+                    new = w.select(is_first, total, w.binary("fadd", old, total))
                     w.store(w.select(w.compare("sle", skipped, lanes), new, old), target)
