@@ -19,6 +19,7 @@ from collsim.cli.process import (
     show_substitutions,
     show_traceback,
 )
+from collsim.failures import explained
 
 _ALLOCATIONS_PER_COLLECTION = 100_000  # importing makes many objects, and no garbage
 
@@ -93,8 +94,6 @@ def _run_command() -> int:
             error.show()
         return error.exit_code
     except (Exception, KeyboardInterrupt) as raised:
-        from collsim.runtime.failures import explained
-
         show_traceback(raised)
         failure = explained(raised)
         if is_lead():

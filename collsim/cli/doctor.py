@@ -41,7 +41,7 @@ def _cpu() -> str:
 
     from llvmlite import binding
 
-    from collsim.runtime.host import usable_cores
+    from collsim.host import usable_cores
 
     return f"{platform.machine()} {binding.get_host_cpu_name()}, {len(usable_cores())} usable cores"
 

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from collsim.cli.interrupts import stop_signals
 from collsim.errors import InputError, ResourceError, Signalled
-from collsim.runtime.failures import Interrupted
+from collsim.failures import Interrupted
 from collsim.runtime.startup import WAYS_TO_GET_MPI
 
 _STARTED_BY_US = "COLLSIM_LAUNCHED"

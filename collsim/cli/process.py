@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 from collsim.api.options import check_option
 from collsim.cli.interrupts import stopper
 from collsim.errors import InputError, Substitution
+from collsim.failures import explained
+from collsim.host import launch
 
 if TYPE_CHECKING:
     from collsim.runtime import World
@@ -24,10 +26,6 @@ P = ParamSpec("P")
 @cache
 def is_lead() -> bool:
     """Whether this is rank 0 or no rank at all. Known before MPI is loaded."""
-    if not any(name.endswith(("_RANK", "PMI_ID", "SLURM_PROCID")) for name in os.environ):
-        return True  # without importing the runtime, which `--help` should not wait for
-    from collsim.runtime.host import launch
-
     place = launch()
     return place is None or place.rank == 0
 
@@ -61,8 +59,15 @@ def closed_pipe_ignored() -> Iterator[None]:
 def joined_world() -> Iterator[World]:
     """Around a command that all ranks run, so that a failure on any of them ends them all."""
     stopper.hold()
-    from collsim.runtime import World
-
+    try:
+        from collsim.runtime import World
+    except Exception as error:
+        if is_lead():
+            raise
+        # Perhaps only this host's install is broken, and no other rank can be told.
+        failure = explained(error)
+        print(failure, file=sys.stderr)
+        sys.exit(failure.exit_code)
     world = World.join()
     if world.link:
         stopper.end_job = world.link.abort
@@ -86,8 +91,6 @@ def show_traceback(error: BaseException) -> None:
 
 def provide_ranks(ranks: int | None, is_from_flag: bool, world: World) -> None:
     """Under a launcher, its number of ranks wins over an experiment's."""
-    from collsim.runtime.host import launch
-
     if ranks is None:
         return
     check_option("ranks", ranks)

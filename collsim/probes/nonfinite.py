@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from collsim import failures
 from collsim.dialects import mhlo, probe
 from collsim.errors import MismatchError
 from collsim.ir import Array, Builder, Op, TensorType, Trait, Value
@@ -18,7 +19,7 @@ from collsim.probes.deviation import element_index
 from collsim.probes.kinds import computes, inexact, opcode
 from collsim.probes.recorder import Moment, Visit, from_all_ranks, iterations
 from collsim.probes.shadow import Call, ShadowRecorder
-from collsim.runtime import World, failures
+from collsim.runtime import World
 
 _FINITE, _INFINITE, _NAN = range(3)
 

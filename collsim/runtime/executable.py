@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from collsim import host
 from collsim.collectives.algorithms.choice import Choice, Preparer
 from collsim.collectives.devices import Party
 from collsim.collectives.groups import check_groups
@@ -23,7 +24,6 @@ from collsim.kernels import Engine
 from collsim.kernels.buffer import Buffer, distinct
 from collsim.kernels.crew import Crew
 from collsim.kernels.library.callbacks import skipping_remarks
-from collsim.runtime import host
 from collsim.runtime.cohorts import Cohort
 from collsim.runtime.feeds import Feeds, Queues
 from collsim.runtime.instrument import Instrument, instrument_collective, instrumented_kernels

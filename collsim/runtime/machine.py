@@ -11,11 +11,11 @@ from collsim.collectives.devices import Groups, Pairs, Party
 from collsim.collectives.wire import Wire
 from collsim.dialects import mhlo
 from collsim.errors import Invalid, located
+from collsim.failures import placed
 from collsim.ir import Array, Grid, Op
 from collsim.kernels.buffer import Buffer, row_map, values_in
 from collsim.kernels.dynamic import Metered
 from collsim.runtime.cohorts import Cohort
-from collsim.runtime.failures import placed
 from collsim.runtime.feeds import Queues
 from collsim.runtime.overtime import RunningLoop, TimeLimit
 from collsim.runtime.plan import (

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct, field
 
 from collsim.errors import Invalid
+from collsim.failures import placed
 from collsim.ir import Op
 from collsim.kernels.buffer import Buffer
 from collsim.kernels.work import Action, Recordable
 from collsim.runtime.cohorts import Cohort
-from collsim.runtime.failures import placed
 from collsim.runtime.plan import Block, Branch, Finish, Identify, Jump, Meet, Slots, Wait
 from collsim.runtime.pool import Pool, Site
 from collsim.runtime.tape import Tape, TapedWire

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from collsim import failures, host
 from collsim.collectives.devices import Placement
 from collsim.errors import CollsimError
 from collsim.ir import Array, Grid, TensorType
 from collsim.kernels.buffer import Buffer, row_map
-from collsim.runtime import failures, host, startup
+from collsim.runtime import startup
 from collsim.runtime.sharing import with_shared_rows
 
 if TYPE_CHECKING:

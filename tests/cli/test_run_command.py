@@ -80,11 +80,23 @@ def test_a_global_program_is_partitioned_unless_it_is_said_to_be_per_device(cli,
     assert "(as stated)" in cli("run", "global.hlo", "--per-device").stdout
 
 
+def broken(library, folder):
+    (folder / "broken").mkdir()
+    (folder / "broken" / f"{library}.py").write_text("raise RuntimeError('a broken install')")
+    return {"PYTHONPATH": str(folder / "broken")}
+
+
+def test_a_broken_install_is_reported_under_a_launcher(cli, tmp_path):
+    done = cli("run", "e.yaml", env=broken("numpy", tmp_path), ranks=2, status=4)
+    assert "a broken install" in done.stderr
+
+
+@pytest.mark.parametrize("library", ["msgspec", "ml_dtypes"])
 @pytest.mark.parametrize("command", ["run", "check"])
-def test_an_unexpected_exception_is_short_unless_a_traceback_is_asked_for(command, cli, tmp_path):
-    (tmp_path / "broken").mkdir()
-    (tmp_path / "broken" / "msgspec.py").write_text("raise RuntimeError('a broken install')")
-    env = {"PYTHONPATH": str(tmp_path / "broken")}
+def test_an_unexpected_exception_is_short_unless_a_traceback_is_asked_for(
+    command, library, cli, tmp_path
+):
+    env = broken(library, tmp_path)
     message = cli(command, "e.yaml", env=env, status=4).stderr
     assert "a broken install" in message
     assert len(message.splitlines()) <= 3

@@ -56,7 +56,7 @@ def run(request):
 
 
 def alone():
-    from collsim.runtime import host
+    from collsim import host
 
     if host.launch() is None:
         return None

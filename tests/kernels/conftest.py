@@ -4,8 +4,8 @@ import mmap
 import numpy as np
 import pytest
 
+from collsim import host
 from collsim.kernels.llvm.native import Native
-from collsim.runtime import host
 
 LIBC = ctypes.CDLL(None)
 GUARD = 1 << 26  # bytes that may not be touched, on either side

@@ -5,8 +5,8 @@ import pytest
 from one_device import binary, shape
 
 import collsim
+from collsim import host
 from collsim.kernels import calls, crew
-from collsim.runtime import host
 
 BODY = """ENTRY main {{
   x = {x} parameter(0)

@@ -23,7 +23,7 @@ COLLSIM = [sys.executable, "-m", "collsim"]
 PATIENCE = 90  # only so that a failure ends
 # A kernel that tells us its process, and then keeps Python's signal handlers waiting.
 PLUGIN = """import hashlib, os, pathlib
-from collsim.runtime.host import launch
+from collsim.host import launch
 def mark(x):
     pathlib.Path(f"{launch() and launch().rank}.{os.getpid()}.pid").touch()
     return x

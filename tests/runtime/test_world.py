@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from collsim import host
 from collsim.errors import CollsimError, InputError, Location, SourceFile
 from collsim.ir import Grid, TensorType, dtypes
-from collsim.runtime import World, host
+from collsim.runtime import World
 from collsim.runtime.sharing import with_shared_rows
 
 MPIRUN = shutil.which("mpirun", path=f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}")

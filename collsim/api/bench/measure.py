@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from collsim import host
 from collsim.api.algorithms import choose
 from collsim.api.bench.answers import Answers
 from collsim.api.bench.subject import find_reducer, instruction
@@ -22,7 +23,7 @@ from collsim.errors import InputError, counted
 from collsim.ir import DType, Grid, dtypes
 from collsim.kernels.buffer import Buffer
 from collsim.kernels.reducer import Reducer
-from collsim.runtime import World, host
+from collsim.runtime import World
 
 
 def measure(

@@ -18,9 +18,9 @@ from collsim.api.program import load
 from collsim.api.running import execute
 from collsim.errors import CollsimError, MismatchError, Remark
 from collsim.experiment.sweep.study import WHOLE_KEYS, Command, Point
+from collsim.failures import Interrupted, explained
 from collsim.predictor.forecast import DOES_NOT_FIT
 from collsim.runtime import World
-from collsim.runtime.failures import Interrupted, explained
 
 _OPTIONS = {option.name for option in fields(RunOptions)} - set(WHOLE_KEYS)
 _PREDICTED = {

@@ -15,8 +15,8 @@ from collsim.experiment.sweep.points import Evaluator, Outcome
 from collsim.experiment.sweep.record import fingerprint, resolved_keys
 from collsim.experiment.sweep.study import Study
 from collsim.experiment.sweep.table import results_csv, summarise
+from collsim.failures import Interrupted, PeerFailed
 from collsim.runtime import World
-from collsim.runtime.failures import Interrupted, PeerFailed
 
 _SECONDS_BETWEEN_TABLES = 10  # so that the folder can be looked at while the sweep runs
 
